@@ -1,0 +1,51 @@
+# Targets that need no Neuron SDK work in .venv, which they create. test-sdk, test-hw and
+# bench-hw use $(PYTHON) itself, so activate the SDK's environment first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+TEST_TORCH := torch==2.13.0
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
+# Extra arguments for the target's command, as in: make test ARGS="-k window"
+ARGS ?=
+
+.DEFAULT_GOAL := help
+.PHONY: help run bench test lint format test-sdk test-hw bench-hw clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+run: $(VENV)/.base ## Run a GPT-OSS layer shard on the simulator
+	$(BIN)/nkilib run $(ARGS)
+
+bench: $(VENV)/.base ## Print modelled times beside the roofline
+	$(BIN)/nkilib bench $(ARGS)
+
+test: $(VENV)/.dev ## Run the tests on our simulator
+	$(ONE_THREAD) NKILIB_SIM_STRICT=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types and the kernels' Python subset
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/nkilib check nkilib/kernels nkilib/experimental
+
+format: $(VENV)/.dev ## Reformat the source
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+clean: ## Remove the environment, build products and caches
+	rm -rf $(VENV) build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml $(wildcard packaging/*.*) | $(BIN)/python
+	$(PIP) install --editable .
+	@touch $@
+
+# torch goes first, so that the open range in the extras does not choose its version.
+$(VENV)/.dev: pyproject.toml $(wildcard packaging/*.*) | $(BIN)/python
+	$(PIP) install $(TEST_TORCH)
+	$(PIP) install --editable ".[dev]"
+	@touch $@ $(VENV)/.base

@@ -1,0 +1,1 @@
+"""The ``nkilib`` command: one module per sub-command, listed in ``main.COMMANDS``."""

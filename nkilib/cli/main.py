@@ -1,0 +1,62 @@
+"""Parse the command line and hand over to one sub-command.
+
+A sub-command is a module ``nkilib.cli.<name>`` with ``add_arguments(parser)`` and
+``run(args) -> int``. Only the one that was asked for is imported.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from nkilib import __version__
+from nkilib.errors import NkilibError
+
+COMMANDS = {
+    "run": "run a GPT-OSS layer shard and compare it with the reference",
+    "bench": "print modelled times beside the roofline",
+    "profile": "show where a kernel's modelled time goes",
+    "check": "report Python that the NKI compiler refuses",
+    "doctor": "show the SDK, the devices and whose swa_fused_cte an import gets",
+}
+
+_TRACEBACK_VARIABLE = "NKILIB_TRACEBACK"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one sub-command and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        status = _dispatch(words)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `| head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (NkilibError, AssertionError, OSError) as error:  # kernels refuse with `assert`
+        if os.environ.get(_TRACEBACK_VARIABLE) == "1":
+            raise
+        message = " ".join(str(error).split())
+        fallback = f"{type(error).__name__}; set {_TRACEBACK_VARIABLE}=1 to see where"
+        print(f"nkilib: error: {message or fallback}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _dispatch(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="nkilib", description="Fused NKI kernels for AWS Trainium and Inferentia."
+    )
+    parser.add_argument("--version", action="version", version=f"swa-fused-nki {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"nkilib.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(_run=module.run)
+    args = parser.parse_args(words or ["--help"])
+    return int(args._run(args))
