@@ -1,0 +1,117 @@
+"""What the fused attention kernels compute, in dense float64 NumPy.
+
+This is the yardstick for the kernels, so it shares no masking or addressing code with them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nkilib.errors import ConfigError
+
+__all__ = ["BlockResult", "attention_block", "read_cache"]
+
+_QUERIES_PER_PASS = 256  # bounds the score matrix; the result does not depend on it
+
+
+class BlockResult(NamedTuple):
+    """The block's output, and the new tokens' K and V before the cache rounds them."""
+
+    output: np.ndarray  # [B, S, H]
+    keys: np.ndarray  # [B, S, Hkv, d], after RoPE
+    values: np.ndarray  # [B, S, Hkv, d]
+
+
+def attention_block(
+    hidden_states: np.ndarray,
+    qkv_weight: np.ndarray,
+    op_weight: np.ndarray,
+    k_cache: np.ndarray,
+    v_cache: np.ndarray,
+    block_tables: np.ndarray,
+    cos_cache: np.ndarray,
+    sin_cache: np.ndarray,
+    sink: np.ndarray | None,
+    prior_tokens: np.ndarray,
+    qkv_bias: np.ndarray | None,
+    op_bias: np.ndarray | None,
+    scale: float = 1.0,
+    sliding_window: int = 128,
+    block_size: int = 128,
+    num_q_heads: int = 16,
+    num_kv_heads: int = 2,
+    d_head: int = 64,
+    k_scale: np.ndarray | None = None,
+    v_scale: np.ndarray | None = None,
+) -> BlockResult:
+    """Compute the block from the arguments of `swa_fused_cte`, leaving the caches as they are.
+
+    A query that sees a cached position with no block (-1) has no defined output: it gets NaN.
+    """
+    if v_cache.shape[2] != block_size:
+        raise ConfigError(f"block_size is {block_size}, but v_cache has shape {v_cache.shape}")
+    batch, tokens, _ = hidden_states.shape
+    heads = _linear(hidden_states, qkv_weight, qkv_bias).reshape(batch, tokens, -1, d_head)
+    q, k, v = np.split(heads, [num_q_heads, num_q_heads + num_kv_heads], axis=2)
+    q, k = _rotate(q, cos_cache, sin_cache), _rotate(k, cos_cache, sin_cache)
+    sinks = np.full((batch, num_q_heads), -np.inf) if sink is None else sink.astype(np.float64)
+
+    context = np.empty_like(q)
+    for b, prior in enumerate(np.broadcast_to(prior_tokens.ravel(), batch).tolist()):
+        window = sliding_window or prior + tokens
+        cached = np.arange(max(0, prior - window + 1), prior)
+        keys = np.concatenate([read_cache(k_cache, block_tables[b], cached, k_scale), k[b]])
+        values = np.concatenate([read_cache(v_cache, block_tables[b], cached, v_scale), v[b]])
+        for start in range(0, tokens, _QUERIES_PER_PASS):
+            rows = np.arange(start, min(start + _QUERIES_PER_PASS, tokens))
+            distance = (len(cached) + rows)[:, None] - np.arange(len(keys))
+            visible = (distance >= 0) & (distance < window)
+            context[b, rows] = _attend(q[b, rows] * scale, keys, values, visible, sinks[b])
+    return BlockResult(_linear(context.reshape(batch, tokens, -1), op_weight, op_bias), k, v)
+
+
+def read_cache(
+    cache: np.ndarray, table: np.ndarray, positions: np.ndarray, scale: np.ndarray | None = None
+) -> np.ndarray:
+    """Return one sequence's `positions` as float64 [n, Hkv, d]; NaN where the table has -1."""
+    packed = cache.ndim == 5
+    block_size = cache.shape[2] * (2 if packed else 1)
+    if positions.size and positions.max() >= len(table) * block_size:
+        raise ConfigError(
+            f"position {positions.max()} lies past block_tables, "
+            f"which has {len(table)} blocks of {block_size} tokens"
+        )
+    blocks, slots = table[positions // block_size], positions % block_size
+    codes = cache[blocks, :, slots // 2, :, slots % 2] if packed else cache[blocks, :, slots]
+    with np.errstate(invalid="ignore"):  # unused slots may hold signalling NaNs
+        held = codes.astype(np.float64) * (1.0 if scale is None else float(scale.flat[0]))
+    return np.where((blocks >= 0)[:, None, None], held, np.nan)
+
+
+def _linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    product = x.astype(np.float64) @ weight.astype(np.float64)
+    return product if bias is None else product + bias.astype(np.float64)
+
+
+def _rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+    """RoPE on x [B, S, heads, d], with tables [B, S, d]."""
+    x1, x2 = np.split(x, 2, axis=-1)
+    turned = np.concatenate([-x2, x1], axis=-1)
+    return x * cos.astype(np.float64)[:, :, None] + turned * sin.astype(np.float64)[:, :, None]
+
+
+def _attend(
+    q: np.ndarray, keys: np.ndarray, values: np.ndarray, visible: np.ndarray, sinks: np.ndarray
+) -> np.ndarray:
+    """Attention of q [n, Hq, d] over keys and values [m, Hkv, d], with visible [n, m]."""
+    seen = visible.any(axis=0)
+    keys, values, visible = keys[seen], values[seen], visible[:, seen]
+    group = q.shape[1] // keys.shape[1]
+    context = np.empty_like(q)
+    for head, sink in enumerate(sinks):
+        logits = np.where(visible, q[:, head] @ keys[:, head // group].T, -np.inf)
+        logits = np.column_stack([logits, np.full(len(q), sink)])
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+        weights /= weights.sum(axis=1, keepdims=True)
+        context[:, head] = weights[:, :-1] @ values[:, head // group]
+    return context

@@ -1,0 +1,99 @@
+"""Builds the 20 keyword arguments of a fused attention kernel for a `Workload`.
+
+Inputs are zero-mean, and Q, K and V come out near unit variance. With GPT-OSS's RoPE that gives
+logits a deviation of 1.8, so attention is neither uniform nor one-hot and a wrong key shows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nkilib.rope import GPT_OSS_ROPE
+from nkilib.workload.shape import CACHE_DTYPES, ROPE_DTYPES, Workload
+from nkilib.workload.slots import write_slots
+
+_BF16 = CACHE_DTYPES["bf16"]
+_QKV_BIAS_DEVIATION = 0.05  # enough to show when dropped, too little to hide wrong attention
+_OP_BIAS_DEVIATION = 0.02
+_SINK_RANGE = (1.0, 6.0)  # takes from under 1% to about 40% of a full window's weight
+_K_SCALE, _V_SCALE = 0.05, 0.03  # unequal, not powers of two, and far from clamping
+_SPARE_BLOCKS = 2
+
+# Makes a bf16 array from its shape and standard deviation.
+_Fill = Callable[[tuple[int, ...], float], np.ndarray]
+
+
+def build_arguments(workload: Workload) -> dict[str, Any]:
+    """Return seeded random arguments, with shuffled tables and NaN in every unused cache slot."""
+    rng = np.random.default_rng(workload.seed)
+
+    def normal(shape: tuple[int, ...], deviation: float) -> np.ndarray:
+        return (rng.standard_normal(shape, np.float32) * deviation).astype(_BF16)
+
+    arguments = _assemble(workload, normal, rng)
+    for name, scale in (("k_cache", _K_SCALE), ("v_cache", _V_SCALE)):
+        cache = arguments[name]
+        cache.view(np.uint8).fill(workload.unused_byte)
+        for row, table in enumerate(arguments["block_tables"]):
+            positions = np.array(workload.visible_prior(row), np.int64)
+            shape = (len(positions), workload.kv_heads, workload.d_head)
+            codes = normal(shape, 1 / scale if workload.fp8 else 1.0)
+            write_slots(cache, table, positions, codes.astype(np.float32).astype(cache.dtype))
+    return arguments
+
+
+def placeholder_arguments(workload: Workload) -> dict[str, Any]:
+    """Return arguments for a timing-only run: real tables and priors, and zeros for the data.
+
+    The large arrays take no memory until something writes to them.
+    """
+    rng = np.random.default_rng(workload.seed)
+    return _assemble(workload, lambda shape, _: np.zeros(shape, _BF16), rng)
+
+
+def _assemble(w: Workload, fill: _Fill, rng: np.random.Generator) -> dict[str, Any]:
+    tables, blocks = _block_tables(w, rng)
+    v_shape = (blocks, w.kv_heads, w.block_size, w.d_head)
+    k_shape = (blocks, w.kv_heads, w.block_size // 2, w.d_head, 2) if w.fp8 else v_shape
+    positions = np.add.outer(w.priors, np.arange(w.tokens))
+    cos, sin = GPT_OSS_ROPE.tables(positions, w.d_head, ROPE_DTYPES[w.rope_dtype])
+    sink = rng.uniform(*_SINK_RANGE, (w.batch, w.q_heads)).astype(np.float32)
+    q_columns = w.q_heads * w.d_head
+    return {
+        "hidden_states": fill((w.batch, w.tokens, w.hidden), 1.0),
+        "qkv_weight": fill((w.hidden, w.qkv_columns), w.hidden**-0.5),
+        "op_weight": fill((q_columns, w.hidden), q_columns**-0.5),
+        "k_cache": np.zeros(k_shape, CACHE_DTYPES[w.cache_dtype]),
+        "v_cache": np.zeros(v_shape, CACHE_DTYPES[w.cache_dtype]),
+        "block_tables": tables,
+        "cos_cache": cos,
+        "sin_cache": sin,
+        "sink": sink if w.sink else None,
+        "prior_tokens": np.array(w.prior, np.int32).reshape(-1, 1),
+        "qkv_bias": fill((1, w.qkv_columns), _QKV_BIAS_DEVIATION) if w.qkv_bias else None,
+        "op_bias": fill((1, w.hidden), _OP_BIAS_DEVIATION) if w.op_bias else None,
+        "scale": w.d_head**-0.5,
+        "sliding_window": w.window,
+        "block_size": w.block_size,
+        "num_q_heads": w.q_heads,
+        "num_kv_heads": w.kv_heads,
+        "d_head": w.d_head,
+        "k_scale": np.full((w.scale_rows, 1), _K_SCALE, np.float32) if w.fp8 else None,
+        "v_scale": np.full((w.scale_rows, 1), _V_SCALE, np.float32) if w.fp8 else None,
+    }
+
+
+def _block_tables(w: Workload, rng: np.random.Generator) -> tuple[np.ndarray, int]:
+    """Return shuffled tables [B, width] and the number of blocks in the cache."""
+    live = np.zeros((w.batch, w.width), bool)
+    for row, prior in enumerate(w.priors):
+        first, last = w.visible_prior(row).start, prior + w.tokens - 1
+        live[row, first // w.block_size : last // w.block_size + 1] = row not in w.idle_rows
+    order = rng.permutation(int(live.sum()) + _SPARE_BLOCKS)
+    tables = np.full(live.shape, -1, np.int32)
+    if w.stale_entries:
+        tables[:] = rng.choice(order[:_SPARE_BLOCKS], live.shape)
+        tables[list(w.idle_rows)] = -1
+    tables[live] = order[_SPARE_BLOCKS:]
+    return tables, len(order)

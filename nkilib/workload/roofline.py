@@ -1,0 +1,58 @@
+"""The least time in which a chip could run a workload."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nkilib.targets import Target
+from nkilib.workload.shape import CACHE_DTYPES, ROPE_DTYPES, Workload
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Useful work, and its duration at the peak rates of the cores in use."""
+
+    flops: int
+    hbm_bytes: int
+    compute_us: float
+    dma_us: float
+
+    @property
+    def time_us(self) -> float:
+        return max(self.compute_us, self.dma_us)
+
+
+def roofline(workload: Workload, target: Target, cores: int = 1) -> Roofline:
+    """Return the bound for prefill, full attention or decode: one formula serves all three."""
+    flops, moved = _useful_flops(workload), _bytes_moved(workload)
+    return Roofline(
+        flops=flops,
+        hbm_bytes=moved,
+        compute_us=flops / (cores * target.bf16_tflops * 1e6),
+        dma_us=moved / (cores * target.dma_gb_per_s * 1e3),
+    )
+
+
+def _weight_count(w: Workload) -> int:
+    return w.hidden * (w.qkv_columns + w.q_heads * w.d_head)
+
+
+def _useful_flops(w: Workload) -> int:
+    """Both projections, plus 4 d for each query head and visible key."""
+    priors = [prior for row, prior in enumerate(w.priors) if row not in w.idle_rows]
+    keys_seen = np.add.outer(np.array(priors, np.int64), np.arange(1, w.tokens + 1))
+    if w.window:
+        keys_seen = np.minimum(keys_seen, w.window)
+    projections = 2 * len(priors) * w.tokens * _weight_count(w)
+    return projections + 4 * w.d_head * w.q_heads * int(keys_seen.sum())
+
+
+def _bytes_moved(w: Workload) -> int:
+    """Each weight, activation, visible cached token and new cached token, moved once."""
+    new_tokens = (w.batch - len(set(w.idle_rows))) * w.tokens
+    cached_tokens = sum(len(w.visible_prior(row)) for row in range(w.batch))
+    parameters = _weight_count(w) + w.qkv_bias * w.qkv_columns + w.op_bias * w.hidden
+    input_and_output = 2 * new_tokens * w.hidden
+    rope = new_tokens * w.d_head * ROPE_DTYPES[w.rope_dtype].itemsize  # half of cos, half of sin
+    per_slot = 2 * w.kv_heads * w.d_head * CACHE_DTYPES[w.cache_dtype].itemsize
+    return 2 * (parameters + input_and_output) + rope + (new_tokens + cached_tokens) * per_slot

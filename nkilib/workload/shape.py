@@ -1,0 +1,102 @@
+"""The description of one kernel call."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from nkilib.errors import ConfigError
+
+CACHE_DTYPES: dict[str, np.dtype] = {
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "e4m3": np.dtype(ml_dtypes.float8_e4m3),
+    "e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
+    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
+}
+ROPE_DTYPES: dict[str, np.dtype] = {"fp32": np.dtype(np.float32), "bf16": CACHE_DTYPES["bf16"]}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Shapes and options of one call. The defaults make a small call that simulates quickly.
+
+    Only what makes no sense for any kernel is refused here; each kernel states its own limits.
+    """
+
+    batch: int = 1
+    tokens: int = 128  # new tokens per sequence
+    hidden: int = 128
+    q_heads: int = 4
+    kv_heads: int = 2
+    d_head: int = 64
+    window: int = 128  # 0 is full attention
+    block_size: int = 128
+    cache_dtype: str = "bf16"
+    prior: int | tuple[int, ...] = 0  # one number is passed as [1, 1], a tuple as [B, 1]
+    table_width: int | None = None  # None is exactly as wide as the longest sequence
+    stale_entries: bool = False  # entries no query may look at name a spare block, not -1
+    unused_byte: int = 0xFF  # fills every slot no query may see; 0xFF is NaN in every dtype
+    idle_rows: tuple[int, ...] = ()  # sequences whose table is all -1
+    qkv_bias: bool = True
+    op_bias: bool = True
+    sink: bool = True
+    rope_dtype: str = "fp32"
+    scale_rows: int = 1  # k_scale and v_scale are [scale_rows, 1]
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("batch", "tokens", "hidden", "q_heads", "kv_heads", "d_head", "block_size"):
+            self._require(name, getattr(self, name) >= 1, "at least 1")
+        self._require("q_heads", self.q_heads % self.kv_heads == 0, "a multiple of kv_heads")
+        self._require("window", self.window >= 0, "positive, or 0 for full attention")
+        self._require("seed", self.seed >= 0, "at least 0")
+        for name, known in (("cache_dtype", CACHE_DTYPES), ("rope_dtype", ROPE_DTYPES)):
+            self._require(name, getattr(self, name) in known, f"one of {', '.join(known)}")
+        self._require("block_size", not self.fp8 or self.block_size % 2 == 0, "even for FP8")
+        self._require(
+            "prior", len(self.priors) == self.batch, f"one number, or {self.batch} (the batch)"
+        )
+        self._require("prior", min(self.priors) >= 0, "at least 0")
+        self._require(
+            "table_width", self.width >= self._blocks_needed, f"at least {self._blocks_needed}"
+        )
+        self._require(
+            "idle_rows", set(self.idle_rows) <= set(range(self.batch)), "rows of the batch"
+        )
+
+    def _require(self, name: str, holds: bool, needed: str) -> None:
+        if not holds:
+            raise ConfigError(f"{name} is {getattr(self, name)!r}; it must be {needed}")
+
+    @property
+    def fp8(self) -> bool:
+        return self.cache_dtype != "bf16"
+
+    @property
+    def priors(self) -> tuple[int, ...]:
+        """Tokens already cached, for each sequence."""
+        return self.prior if isinstance(self.prior, tuple) else (self.prior,) * self.batch
+
+    @property
+    def qkv_columns(self) -> int:
+        return (self.q_heads + 2 * self.kv_heads) * self.d_head
+
+    @property
+    def width(self) -> int:
+        """Columns of `block_tables`."""
+        return self._blocks_needed if self.table_width is None else self.table_width
+
+    @property
+    def _blocks_needed(self) -> int:
+        return -(-(max(self.priors) + self.tokens) // self.block_size)
+
+    def visible_prior(self, row: int) -> range:
+        """The cached positions that some query of sequence `row` sees."""
+        prior = self.priors[row]
+        if row in self.idle_rows:
+            return range(prior, prior)
+        return range(max(0, prior - self.window + 1) if self.window else 0, prior)
+
+
+# One rank of GPT-OSS split four ways.
+HEADLINE = Workload(tokens=4096, hidden=2880, q_heads=16, cache_dtype="e4m3", prior=128)

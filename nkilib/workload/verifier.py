@@ -1,0 +1,159 @@
+"""Judges one call of a fused attention kernel against the float64 reference."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from nkilib.errors import ConfigError, NkilibError
+from nkilib.reference import attention_block, read_cache
+from nkilib.targets import Target, get_target
+from nkilib.workload.shape import CACHE_DTYPES
+from nkilib.workload.slots import write_slots
+
+OUTPUT_LIMIT = 0.02  # relative L2 of each token; a plain bf16 pipeline reaches about 0.7%
+STORED_LIMIT = 0.01  # of each stored K or V vector, beyond the cache dtype's own rounding
+
+_CACHES = ("k_cache", "v_cache")
+
+
+class MismatchError(NkilibError, AssertionError):
+    """A kernel's results break the contract."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The worst relative errors of a call, and each way in which it broke the contract."""
+
+    output_error: float
+    k_error: float
+    v_error: float
+    problems: tuple[str, ...]
+
+    def require_correct(self) -> "Verdict":
+        if self.problems:
+            raise MismatchError("\n".join(self.problems))
+        return self
+
+
+def verify(
+    run: Callable[..., Sequence[np.ndarray]],
+    arguments: Mapping[str, Any],
+    target: Target | str | None = None,
+) -> Verdict:
+    """Call `run(**arguments)` and raise `MismatchError` unless it kept the contract."""
+    expected = Expected(arguments, target)
+    return expected.judge(run(**arguments)).require_correct()
+
+
+class Expected:
+    """What a call must produce. Create it before the call, which overwrites the caches."""
+
+    def __init__(self, arguments: Mapping[str, Any], target: Target | str | None = None) -> None:
+        self._target = target if isinstance(target, Target) else get_target(target)
+        self._passed = {k: v for k, v in arguments.items() if isinstance(v, np.ndarray)}
+        self._before = {name: array.copy() for name, array in self._passed.items()}
+        self.reference = attention_block(**arguments)
+
+        batch, tokens, _ = self.reference.output.shape
+        priors = np.broadcast_to(self._before["prior_tokens"].ravel(), batch)
+        self._positions = np.add.outer(priors, np.arange(tokens))
+        self._tables = self._before["block_tables"]
+        self._defined = np.isfinite(self.reference.output).all(axis=(1, 2))
+        broken = np.flatnonzero(~self._defined & (self._tables >= 0).any(axis=1))
+        if broken.size:  # only an idle row may go unjudged
+            raise ConfigError(
+                f"sequence {broken[0]} has no defined output: an input is not finite, "
+                "or a cached position that its queries see has no block"
+            )
+
+    def judge(self, results: Sequence[np.ndarray]) -> Verdict:
+        """Compare the kernel's (output, k_cache, v_cache) with the reference."""
+        output, *caches = results
+        problems = [
+            f"{name} was not returned as the very tensor passed in"
+            for name, cache in zip(_CACHES, caches, strict=True)
+            if cache is not self._passed[name]
+        ]
+        output_errors = self._output_errors(output)
+        k_errors = self._stored_errors("k_cache", "k_scale", self.reference.keys)
+        v_errors = self._stored_errors("v_cache", "v_scale", self.reference.values)
+        if output.dtype != CACHE_DTYPES["bf16"]:
+            problems.append(f"output is {output.dtype}, not bfloat16")
+        problems += _past_limit("output", output_errors, OUTPUT_LIMIT)
+        problems += _past_limit("stored K", k_errors, STORED_LIMIT)
+        problems += _past_limit("stored V", v_errors, STORED_LIMIT)
+        problems += self._stray_writes()
+        worst = (float(errors.max()) for errors in (output_errors, k_errors, v_errors))
+        return Verdict(next(worst), next(worst), next(worst), tuple(problems))
+
+    def _output_errors(self, output: np.ndarray) -> np.ndarray:
+        """Relative error of each token, [B, S]."""
+        wanted = self.reference.output
+        if output.shape != wanted.shape:
+            raise MismatchError(f"output has shape {output.shape}, not {wanted.shape}")
+        errors = _relative(output.astype(np.float64) - wanted, wanted)
+        return np.where(self._defined[:, None], errors, 0.0)
+
+    def _stored_errors(self, name: str, scale_name: str, exact: np.ndarray) -> np.ndarray:
+        """Relative error of each token's worst head beyond correct rounding, [B, S]."""
+        cache = self._passed[name]
+        info = ml_dtypes.finfo(cache.dtype)
+        largest = _largest_code(cache.dtype, self._target)
+        block_size = self._passed["v_cache"].shape[2]
+        if scale_name in self._before:
+            exact = exact / float(self._before[scale_name].flat[0])
+        errors = np.zeros(self._positions.shape)
+        for row, (table, positions) in enumerate(zip(self._tables, self._positions, strict=True)):
+            codes = read_cache(cache, table, positions)
+            wanted = np.clip(exact[row], -largest, largest)
+            binade = np.floor(np.log2(np.maximum(np.abs(wanted), float(info.smallest_normal))))
+            half_step = 2.0 ** (binade - info.nmant - 1)
+            excess = np.maximum(np.abs(codes - wanted) - half_step, 0)
+            excess[np.abs(codes) > largest] = np.inf  # the chip reads such a code as inf or NaN
+            stored = table[positions // block_size] >= 0
+            errors[row, stored] = _relative(excess, exact[row]).max(axis=1)[stored]
+        return errors
+
+    def _stray_writes(self) -> Iterator[str]:
+        for name, array in self._passed.items():
+            bits = f"u{array.itemsize}"
+            changed = array.view(bits) != self._before[name].view(bits)
+            if name in _CACHES:
+                allowed = np.zeros(self.reference.keys.shape[1:], bool)
+                for table, positions in zip(self._tables, self._positions, strict=True):
+                    write_slots(changed, table, positions, allowed)
+            if changed.any():
+                yield (
+                    f"{name} changed outside the new tokens' slots: {changed.sum()} elements, "
+                    f"the first at {np.argwhere(changed)[0].tolist()}"
+                )
+
+
+def _largest_code(dtype: np.dtype, target: Target) -> float:
+    """Chips before trn3 have only the e4m3 that ends at 240, whatever the caller's dtype says."""
+    if dtype == CACHE_DTYPES["e4m3fn"] and target.generation < 4:
+        dtype = CACHE_DTYPES["e4m3"]
+    return float(ml_dtypes.finfo(dtype).max)
+
+
+def _relative(difference: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """L2 ratio over the last axis. NaN counts as infinitely wrong."""
+    size = np.maximum(np.linalg.norm(exact, axis=-1), 1e-30)
+    ratio = np.linalg.norm(difference, axis=-1) / size
+    return np.where(np.isnan(ratio), np.inf, ratio)
+
+
+def _past_limit(what: str, errors: np.ndarray, limit: float) -> Iterator[str]:
+    for row, tokens in enumerate(errors):
+        bad = np.flatnonzero(tokens > limit)
+        if bad.size:
+            worst = tokens.max()
+            size = f"{worst:.1%}" if np.isfinite(worst) else "NaN or out of range"
+            yield (
+                f"{what} of sequence {row}: {bad.size} of {tokens.size} tokens are off by more "
+                f"than {limit:.0%} (from token {bad[0]} to {bad[-1]}; "
+                f"the worst is token {tokens.argmax()}: {size})"
+            )
