@@ -6,11 +6,14 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 TEST_TORCH := torch==2.13.0
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
+NEURON_INDEX ?= https://pip.repos.neuron.amazonaws.com
+# AWS's nrtpy, which times kernels on the device, cannot share an environment with nki.
+NRTPY_VENV ?= .venv-nrtpy
 # Extra arguments for the target's command, as in: make test ARGS="-k window"
 ARGS ?=
 
 .DEFAULT_GOAL := help
-.PHONY: help run bench test lint format test-sdk test-hw bench-hw clean
+.PHONY: help run bench test lint format install-sdk test-sdk test-hw bench-hw clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -34,8 +37,30 @@ format: $(VENV)/.dev ## Reformat the source
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+install-sdk: ## Install NKI and AWS's compiler into the active environment
+	$(PYTHON) -m pip install --extra-index-url $(NEURON_INDEX) "nki>=0.6" "neuronx-cc>=2.27"
+
+test-sdk: ## Run the cases on AWS's simulator, then compile every kernel (SDK, no device)
+	$(call prepare-sdk,sdk-simulator)
+	$(PYTHON) -m pytest --backend=sdk-simulator hw_tests/test_cases.py hw_tests/test_compile.py $(ARGS)
+
+test-hw: ## Run the cases on the Neuron device
+	$(call prepare-sdk,device)
+	$(PYTHON) -m pytest --backend=device hw_tests/test_cases.py $(ARGS)
+
+bench-hw: ## Time the kernels on the device beside the model; writes bench-hw.json
+	$(call prepare-sdk,device)
+	@$(MAKE) --no-print-directory --silent $(NRTPY_VENV)/.ready
+	$(PYTHON) -m hw_tests.bench --nrtpy-python $(NRTPY_VENV)/bin/python $(ARGS)
+
+# Stop at once if the back end is missing; otherwise add what the tests need to its environment.
+define prepare-sdk
+@$(PYTHON) -m nkilib doctor --require $(1)
+@$(PYTHON) -c "import ml_dtypes, pytest" 2>/dev/null || $(PYTHON) -m pip install ml_dtypes pytest
+endef
+
 clean: ## Remove the environment, build products and caches
-	rm -rf $(VENV) build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(NRTPY_VENV) build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -49,3 +74,8 @@ $(VENV)/.dev: pyproject.toml $(wildcard packaging/*.*) | $(BIN)/python
 	$(PIP) install $(TEST_TORCH)
 	$(PIP) install --editable ".[dev]"
 	@touch $@ $(VENV)/.base
+
+$(NRTPY_VENV)/.ready:
+	$(PYTHON) -m venv $(NRTPY_VENV)
+	$(NRTPY_VENV)/bin/python -m pip install --extra-index-url $(NEURON_INDEX) nrtpy ml_dtypes
+	@touch $@

@@ -2,15 +2,22 @@
 
 import pytest
 
-from nkilib.targets import TARGET_VARIABLE, get_target
+from hw_tests.catalog import CHIPS, chip_id
+from nkilib._sdk import CORES_VARIABLE, SIMULATOR_VARIABLE
+from nkilib.launch import resolve
+from nkilib.targets import TARGET_VARIABLE
 
-CHIPS = [("trn1", 1), ("trn2", 1), ("trn2", 2), ("trn3", 1), ("trn3", 2)]
+
+@pytest.fixture(autouse=True, scope="module")
+def _ignore_the_shells_neuron_settings():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in (TARGET_VARIABLE, CORES_VARIABLE, SIMULATOR_VARIABLE):
+            patch.delenv(name, raising=False)
+        yield
 
 
-@pytest.fixture(params=CHIPS, ids=lambda chip: f"{chip[0]}x{chip[1]}")
+@pytest.fixture(params=CHIPS, ids=chip_id)
 def launcher(request, monkeypatch):
-    from nkilib.launch import Launcher
-
     name, cores = request.param
     monkeypatch.setenv(TARGET_VARIABLE, name)
-    return Launcher("simulator", get_target(name), cores)
+    return resolve("simulator", cores=cores)

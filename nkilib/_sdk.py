@@ -1,0 +1,238 @@
+"""Every call into the Neuron SDK, and every question about the machine.
+
+Written from AWS's manual for Neuron 2.32 (NKI 0.6) and tested against a fake, which proves the
+plumbing only. Compiling and timing happen in child processes, which run this module: NKI reads
+``NKI_ARTIFACTS_DIR`` once, at import, and ``nrtpy`` cannot share an environment with ``nki``.
+"""
+
+import functools
+import importlib
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nkilib._overlay import OUR_FOLDER
+from nkilib.errors import BackendError, ConfigError
+from nkilib.targets import TARGET_VARIABLE, Target, get_target
+
+SIMULATOR_VARIABLE = "NKI_SIMULATOR"
+CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
+PACKAGES = ("nki", "neuronx-cc", "torch-neuronx")
+E4M3FN_FLAG = "--internal-hlo2tensorizer-options=--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
+SYSTEM_ROOT = Path("/")
+
+_OLDEST_NKI = (0, 6)
+_LOG_LINES_SHOWN = 30
+
+
+def versions() -> dict[str, str | None]:
+    """The installed version of each SDK package."""
+    found: dict[str, str | None] = {}
+    for package in PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = None
+    return found
+
+
+def devices() -> list[str]:
+    """The Neuron devices that this process can see."""
+    return sorted(path.name for path in SYSTEM_ROOT.glob("dev/neuron[0-9]*"))
+
+
+def instance_type() -> str | None:
+    """The EC2 instance type, such as trn1.2xlarge, as the firmware reports it."""
+    name = _read("sys/devices/virtual/dmi/id/product_name")
+    return name if re.fullmatch(r"[a-z0-9-]+\.[a-z0-9-]+", name) else None
+
+
+def device_target() -> Target | None:
+    """The chip in this machine, if the driver or the firmware names one that we know."""
+    from_driver = "sys/devices/virtual/neuron_device/neuron0/info/architecture/instance_type"
+    family = re.search(r"trn[123]|inf2", f"{_read(from_driver)} {instance_type()}".lower())
+    return get_target(family.group()) if family else None
+
+
+def _read(relative_path: str) -> str:
+    try:
+        return (SYSTEM_ROOT / relative_path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def require_sdk() -> None:
+    """Raise unless ``import nki`` gives AWS's NKI, in a version that can run our kernels."""
+    from nkilib._nki import sdk_installed
+
+    version = versions()["nki"]
+    if not sdk_installed():
+        hint = f" (its nki {version} is an empty placeholder)" if version else ""
+        raise BackendError(
+            f"the Neuron SDK is not installed for {sys.executable}{hint}; activate the SDK's "
+            "environment, or install nki and neuronx-cc from AWS's package index"
+        )
+    if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_NKI:
+        raise BackendError(f"the SDK has nki {version}; upgrade to 0.6 (Neuron 2.32) or later")
+
+
+def require_device() -> None:
+    """Raise unless this process can see a Neuron device."""
+    if not devices():
+        raise BackendError(
+            "no Neuron device: there is no /dev/neuron0; use a trn1, inf2, trn2 or trn3 instance "
+            "with the Neuron driver"
+        )
+
+
+@functools.cache
+def entry_point(function: Callable[..., Any], cores: int, simulated: bool) -> Callable[..., Any]:
+    """What runs a kernel function on a device, or on AWS's simulator.
+
+    Cached because NKI keeps its compiled code on the object that ``nki.jit`` returns.
+    """
+    nki = importlib.import_module("nki")
+    if nki.__name__ != "nki" or nki.__spec__ is None or _is_ours(nki):
+        raise BackendError(
+            "`import nki` gives our simulator here, since nkilib.sim.install() was called; use "
+            "the SDK's back ends in a process that does not call it"
+        )
+    kernel = nki.jit(function)[cores]
+    if not simulated:
+        return kernel
+    if hasattr(nki, "simulate"):
+        return nki.simulate(kernel)
+    return functools.partial(nki.simulate_kernel, kernel)
+
+
+def _is_ours(module: Any) -> bool:
+    return module.jit.__module__.startswith("nkilib.")
+
+
+def for_chip(array: Any, target: Target) -> Any:
+    """View an e4m3fn NumPy array as e4m3 for chips that have no other (rules F2 and F4)."""
+    import ml_dtypes
+
+    if target.generation < 4 and array.dtype == ml_dtypes.float8_e4m3fn:
+        return array.view(ml_dtypes.float8_e4m3)
+    return array
+
+
+def compile_kernel(
+    kernel: str, arguments: Mapping[str, Any], target: Target, cores: int, folder: Path
+) -> Path:
+    """Compile the kernel named ``module:function`` in a new sub-folder, and return its NEFF.
+
+    NKI has no documented call that only compiles. A call with NumPy arrays compiles and then
+    executes, and the NEFF is kept when executing fails, as it does without a device.
+    """
+    require_sdk()
+    work = _new_job(folder, arguments, target)
+    environment = {
+        "NKI_ARTIFACTS_DIR": str(work / "artifacts"),
+        TARGET_VARIABLE: target.name,
+        CORES_VARIABLE: str(cores),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+    }
+    log = _run_child(sys.executable, work, environment, "compile", kernel, str(cores))
+    neff = work / "artifacts" / "kernel.neff"
+    if not neff.is_file() or neff.stat().st_size == 0:
+        raise BackendError(f"{kernel} did not compile for {target.name}. {log}")
+    return neff
+
+
+def time_neff(
+    neff: Path,
+    arguments: Mapping[str, Any],
+    target: Target,
+    cores: int,
+    *,
+    python: str,
+    warmup: int,
+    iterations: int,
+) -> list[float]:
+    """Each timed run's microseconds on the device. ``python`` is an interpreter with nrtpy."""
+    require_device()
+    work = _new_job(neff.parent.parent, arguments, target)
+    libraries = ["/opt/aws/neuron/lib", os.environ.get("LD_LIBRARY_PATH", "")]
+    environment = {
+        CORES_VARIABLE: str(cores),
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+        "PYTHONPATH": os.path.dirname(OUR_FOLDER),
+    }
+    log = _run_child(python, work, environment, "time", str(neff), str(warmup), str(iterations))
+    if not (work / "times.json").is_file():
+        raise BackendError(f"{neff} could not be timed with nrtpy. {log}")
+    return json.loads((work / "times.json").read_text())
+
+
+def _new_job(folder: Path, arguments: Mapping[str, Any], target: Target) -> Path:
+    """Write arguments to a new folder, arrays as bytes since the child's NumPy may differ."""
+    folder.mkdir(parents=True, exist_ok=True)
+    work = Path(tempfile.mkdtemp(dir=folder)).resolve()
+    arrays = {name: for_chip(a, target) for name, a in arguments.items() if hasattr(a, "shape")}
+    plain = {name: value for name, value in arguments.items() if name not in arrays}
+    packed = {name: (a.tobytes(), a.dtype.name, a.shape) for name, a in arrays.items()}
+    (work / "arguments.pickle").write_bytes(pickle.dumps((plain, packed), protocol=4))
+    return work
+
+
+def _run_child(python: str, work: Path, environment: dict[str, str], *words: str) -> str:
+    """Run one job of this module in ``work``, and return the end of its log."""
+    inherited = {name: value for name, value in os.environ.items() if name != SIMULATOR_VARIABLE}
+    command = [os.path.abspath(python), "-m", "nkilib._sdk", *words]
+    log = work / "log.txt"
+    try:
+        with log.open("w") as stream:
+            env = inherited | environment
+            subprocess.run(command, cwd=work, env=env, stdout=stream, stderr=stream, check=False)
+    except OSError as error:
+        raise ConfigError(f"cannot start the interpreter {python}: {error.strerror}") from error
+    finally:
+        (work / "arguments.pickle").unlink()
+    tail = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+    return "\n".join([f"The log, {log}, ends:", *tail])
+
+
+def _read_arguments() -> dict[str, Any]:
+    import ml_dtypes
+    import numpy as np
+
+    arguments, packed = pickle.loads(Path("arguments.pickle").read_bytes())
+    for name, (data, dtype, shape) in packed.items():
+        array = np.frombuffer(bytearray(data), getattr(ml_dtypes, dtype, dtype))
+        arguments[name] = array.reshape(shape)
+    return arguments
+
+
+def _compile_job(kernel: str, cores: str) -> None:
+    module, _, name = kernel.partition(":")
+    getattr(importlib.import_module(module), name)[int(cores)](**_read_arguments())
+
+
+def _time_job(neff: str, warmup: str, iterations: str) -> None:
+    nrtpy = importlib.import_module("nrtpy")
+    arguments = _read_arguments()
+    model = nrtpy.NrtpyModel.load_from_neff(neff)
+    # Inputs bear their parameters' names; one that is updated in place may have a dotted suffix.
+    inputs = {
+        name: nrtpy.NrtpyTensor.from_numpy(arguments[name.partition(".")[0]], name=name)
+        for name in model.input_tensors_info
+    }
+    result = model.benchmark(
+        inputs=inputs, warmup_iter=int(warmup), benchmark_iter=int(iterations), mode="device"
+    )
+    Path("times.json").write_text(json.dumps([1000 * ms for ms in result.durations_ms]))
+
+
+if __name__ == "__main__":
+    _JOBS: dict[str, Callable[..., None]] = {"compile": _compile_job, "time": _time_job}
+    _JOBS[sys.argv[1]](*sys.argv[2:])

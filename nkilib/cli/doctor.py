@@ -1,0 +1,93 @@
+"""``nkilib doctor``: what is installed, what a launch would use, and what is missing."""
+
+import argparse
+import importlib
+import inspect
+import os
+import platform
+import sys
+from collections.abc import Callable
+
+import nkilib
+from nkilib import _overlay, _sdk
+from nkilib._inplace import kernel_function
+from nkilib.errors import BackendError
+from nkilib.launch import BACKENDS, Launcher, resolve
+
+_KERNEL_MODULE = "nkilib.experimental.attention.swa_fused_cte"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--require",
+        choices=BACKENDS,
+        metavar="BACKEND",
+        help=f"first fail unless this back end can run here: {', '.join(BACKENDS)}",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.require:
+        resolve(args.require)
+    rows = {
+        "swa-fused-nki": f"{nkilib.__version__} in {_overlay.OUR_FOLDER}",
+        "Python": f"{platform.python_version()} at {sys.executable}",
+        "Neuron SDK": _or_problem(_sdk_status),
+        **{f"  {name}": found or "not installed" for name, found in _sdk.versions().items()},
+        "  nkilib": ", ".join(nkilib.__path__[1:]) or "not installed",
+        "Instance type": _sdk.instance_type() or "unknown",
+        "Devices": ", ".join(_sdk.devices()) or "none",
+        "Default back end": _or_problem(lambda: resolve().backend),
+        "Target": _or_problem(lambda: _launcher().target.name),
+        "Cores per launch": _or_problem(lambda: str(_launcher().cores)),
+        "Compiler flags": _or_problem(_compiler_flags),
+        "swa_fused_cte": _or_problem(_kernel_owner),
+    }
+    width = max(map(len, rows))
+    for label, value in rows.items():
+        print(f"{label:<{width}}  {value}".replace("\n", "\n" + " " * (width + 2)))
+    return 0
+
+
+def _or_problem(describe: Callable[[], str]) -> str:
+    """A row's text. This command is run when things are broken, so any failure is a finding."""
+    try:
+        return describe()
+    except Exception as error:
+        return f"unavailable: {' '.join(str(error).split())}"
+
+
+def _sdk_status() -> str:
+    _sdk.require_sdk()
+    return "installed"
+
+
+def _launcher() -> Launcher:
+    """What a launch would use; where there is no default back end, what a simulation would."""
+    try:
+        return resolve()
+    except BackendError:
+        if _sdk.devices():
+            raise
+        return resolve("simulator")
+
+
+def _compiler_flags() -> str:
+    if _launcher().target.generation >= 4:
+        return f"none; this chip has float8_e4m3fn, so never pass\n{_sdk.E4M3FN_FLAG}"
+    state = "is" if _sdk.E4M3FN_FLAG in os.environ.get("NEURON_CC_FLAGS", "") else "is not"
+    return (
+        "none for host arrays; a torch.float8_e4m3fn tensor on the device needs (rule F4)\n"
+        f"{_sdk.E4M3FN_FLAG}\n"
+        f"which {state} in NEURON_CC_FLAGS; NxD Inference also needs UNSAFE_FP8FNCAST=1"
+    )
+
+
+def _kernel_owner() -> str:
+    kernel = importlib.import_module(_KERNEL_MODULE).swa_fused_cte
+    path = os.path.abspath(inspect.getfile(kernel_function(kernel)))
+    switch = _overlay.FORCE_BUNDLED_VARIABLE
+    if not path.startswith(_overlay.OUR_FOLDER + os.sep):
+        return f"the SDK's ({switch} is set), from {path}"
+    note = f" ({switch} is set, but the SDK has none)" if _overlay.force_bundled() else ""
+    return f"ours{note}, from {path}"

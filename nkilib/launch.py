@@ -1,0 +1,247 @@
+"""Run a kernel on a named back end: our simulator, AWS's simulator, or a device.
+
+``launch(kernel, ...)`` is the short form. Code that launches often calls ``resolve`` once, which
+checks the machine and refuses early, and then calls the ``Launcher`` that it returns.
+"""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from nkilib import _sdk
+from nkilib._inplace import kernel_function, returned_parameters
+from nkilib.errors import BackendError, ConfigError
+from nkilib.targets import TARGET_VARIABLE, Target, get_target
+
+__all__ = ["BACKENDS", "Launch", "Launcher", "launch", "observe", "resolve"]
+
+BACKENDS = ("simulator", "sdk-simulator", "device")
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """A back end, a chip and a core count. ``resolve`` makes one; calling it runs a kernel."""
+
+    backend: str
+    target: Target
+    cores: int
+
+    def __post_init__(self) -> None:
+        _check_backend_name(self.backend)
+        if type(self.cores) is not int or not 1 <= self.cores <= self.target.max_cores:
+            allowed = "1" if self.target.max_cores == 1 else "1 or 2"
+            raise ConfigError(f"cores is {self.cores!r}; {self.target.name} takes {allowed}")
+
+    def __call__(self, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run ``kernel`` on NumPy arrays or torch tensors and return its results.
+
+        Arguments that the kernel updates and returns are updated on every back end, and come
+        back as the very objects passed in.
+        """
+        function = self._function_of(kernel)
+        with _target_in_environment(self.target):
+            if self.backend == "simulator":
+                results = self._run_on_our_simulator(function, args, kwargs)
+            else:
+                results = self._run_on_sdk(function, args, kwargs)
+        for callback in _observers.get():
+            callback(Launch(self, kernel, args, kwargs))
+        return results
+
+    def _function_of(self, kernel: Any) -> Callable[..., Any]:
+        function = kernel_function(kernel)
+        if not inspect.isfunction(function):
+            raise ConfigError(f"kernel is a {type(kernel).__name__}; pass an @nki.jit function")
+        if getattr(kernel, "lnc", 1) not in (1, self.cores):
+            raise ConfigError(
+                f"{function.__name__}[{kernel.lnc}] is launched with cores={self.cores}; pass the "
+                "kernel without brackets and choose with cores="
+            )
+        return function
+
+    def _run_on_our_simulator(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        from nkilib import sim
+
+        return sim.simulate_kernel(sim.jit(function)[self.cores], *args, **kwargs)
+
+    def _run_on_sdk(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        from nkilib._arrays import is_torch
+
+        entry = _sdk.entry_point(function, self.cores, self.backend == "sdk-simulator")
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        sent = {name: self._to_sdk(value) for name, value in given.items()}
+        returned = entry(**sent)
+
+        several = isinstance(returned, tuple | list)
+        results = list(returned) if several else [returned]
+        wants_torch = any(map(is_torch, given.values()))
+        for index, name in enumerate(returned_parameters(function, len(results))):
+            if name is not None and hasattr(given.get(name), "shape"):
+                _overwrite(sent[name], results[index], name)
+                results[index] = given[name]
+            elif wants_torch:
+                results[index] = _as_torch(results[index])
+        return tuple(results) if several else results[0]
+
+    def _to_sdk(self, value: Any) -> Any:
+        """Host tensors go as NumPy views, which need no framework; device tensors as they are."""
+        import numpy as np
+
+        from nkilib._arrays import is_torch, to_numpy
+
+        if is_torch(value) and value.device.type == "cpu":
+            value = to_numpy(value)
+        if self.backend == "device" and isinstance(value, np.ndarray):
+            value = _sdk.for_chip(value, self.target)
+        return value
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One finished call. The arguments are the caller's own objects, not copies."""
+
+    launcher: Launcher
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+_observers: ContextVar[tuple[Callable[[Launch], object], ...]] = ContextVar("observers", default=())
+
+
+def launch(
+    kernel: Any, /, *args: Any, backend: str | None = None, cores: int | None = None, **kwargs: Any
+) -> Any:
+    """Run ``kernel`` once: ``resolve(backend, cores=cores)(kernel, *args, **kwargs)``."""
+    return resolve(backend, cores=cores)(kernel, *args, **kwargs)
+
+
+def resolve(
+    backend: str | None = None, *, target: Target | str | None = None, cores: int | None = None
+) -> Launcher:
+    """Settle where kernels will run, or raise with what is missing. Nothing falls back.
+
+    Args:
+        backend: One of ``BACKENDS``. None means our simulator under ``NKI_SIMULATOR=1``, and
+            otherwise the device.
+        target: The chip. None means ``NEURON_PLATFORM_TARGET_OVERRIDE``; if that is unset, the
+            machine's chip for the device and trn1 for the simulators.
+        cores: Physical cores per launch. None means ``NEURON_LOGICAL_NC_CONFIG``; if that is
+            unset, 1 on trn1 and inf2, and 2 on later chips.
+    """
+    backend = _default_backend() if backend is None else backend
+    _check_backend_name(backend)
+    if backend != "simulator":
+        _sdk.require_sdk()
+    if backend == "device":
+        return _device_launcher(target, cores)
+    chip = _named_target(target)
+    return Launcher(backend, chip, _runtime_cores(chip) if cores is None else cores)
+
+
+@contextlib.contextmanager
+def observe(callback: Callable[[Launch], object]) -> Iterator[None]:
+    """Call ``callback`` after each launch that this thread or task makes inside the block."""
+    token = _observers.set((*_observers.get(), callback))
+    try:
+        yield
+    finally:
+        _observers.reset(token)
+
+
+def _simulator_switch() -> bool:
+    return os.environ.get(_sdk.SIMULATOR_VARIABLE) == "1"
+
+
+def _default_backend() -> str:
+    if _simulator_switch():
+        return "simulator"
+    if _sdk.devices():
+        return "device"
+    raise BackendError(
+        "no Neuron device and no back end chosen; set NKI_SIMULATOR=1 or pass "
+        'backend="simulator" to run on the simulator'
+    )
+
+
+def _check_backend_name(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ConfigError(f"backend is {backend!r}; use one of {', '.join(BACKENDS)}")
+
+
+def _named_target(target: Target | str | None) -> Target:
+    return target if isinstance(target, Target) else get_target(target)
+
+
+def _runtime_cores(target: Target) -> int:
+    """The core count that the Neuron runtime would use (rule O4)."""
+    text = os.environ.get(_sdk.CORES_VARIABLE, "").strip()
+    allowed = [str(count) for count in range(1, target.max_cores + 1)]
+    if text and text not in allowed:
+        raise ConfigError(
+            f"{_sdk.CORES_VARIABLE} is {text!r}; {target.name} takes {' or '.join(allowed)}"
+        )
+    return int(text or target.max_cores)
+
+
+def _device_launcher(target: Target | str | None, cores: int | None) -> Launcher:
+    _sdk.require_device()
+    if _simulator_switch():
+        raise BackendError("NKI_SIMULATOR=1 makes the SDK simulate every call; unset it")
+    present = _sdk.device_target()
+    chip = _named_target(target) if target or os.environ.get(TARGET_VARIABLE) else present
+    if chip is None:
+        raise BackendError(f"cannot tell which chip this machine has; set {TARGET_VARIABLE}")
+    if present not in (None, chip):
+        raise BackendError(
+            f"the target is {chip.name}, but the device is {present and present.name}; unset "
+            f"{TARGET_VARIABLE} and name no target"
+        )
+    launcher = Launcher("device", chip, _runtime_cores(chip) if cores is None else cores)
+    if launcher.cores != _runtime_cores(chip):
+        raise ConfigError(
+            f"cores is {cores}, but the Neuron runtime uses {_runtime_cores(chip)}; set "
+            f"{_sdk.CORES_VARIABLE}={cores} before the process starts"
+        )
+    return launcher
+
+
+@contextlib.contextmanager
+def _target_in_environment(target: Target) -> Iterator[None]:
+    """All three back ends read the chip from the environment, and AWS's default is trn3 (G1)."""
+    before = os.environ.get(TARGET_VARIABLE)
+    os.environ[TARGET_VARIABLE] = target.name
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(TARGET_VARIABLE, None)
+        else:
+            os.environ[TARGET_VARIABLE] = before
+
+
+def _overwrite(argument: Any, result: Any, name: str) -> None:
+    """Give an in-place argument the bytes that the SDK returned for it (rule O2)."""
+    if result is argument:
+        return
+    if tuple(result.shape) != tuple(argument.shape) or result.itemsize != argument.itemsize:
+        raise BackendError(
+            f"the SDK returned {result.dtype} {tuple(result.shape)} for {name}, which is "
+            f"{argument.dtype} {tuple(argument.shape)}"
+        )
+    if hasattr(argument, "copy_"):
+        argument.copy_(result)
+    else:
+        argument[...] = result.view(argument.dtype)
+
+
+def _as_torch(result: Any) -> Any:
+    import numpy as np
+
+    from nkilib._arrays import to_torch
+
+    return to_torch(result) if isinstance(result, np.ndarray) else result
