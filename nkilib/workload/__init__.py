@@ -1,6 +1,6 @@
 """Test and benchmark calls of the fused attention kernels: inputs, verdicts and rooflines."""
 
-from nkilib.workload.inputs import build_arguments, placeholder_arguments
+from nkilib.workload.inputs import build_arguments, chunk_arguments, placeholder_arguments
 from nkilib.workload.roofline import Roofline, roofline
 from nkilib.workload.shape import CACHE_DTYPES, HEADLINE, Workload
 from nkilib.workload.verifier import OUTPUT_LIMIT, Expected, MismatchError, Verdict, verify
@@ -15,6 +15,7 @@ __all__ = [
     "Verdict",
     "Workload",
     "build_arguments",
+    "chunk_arguments",
     "placeholder_arguments",
     "roofline",
     "verify",

@@ -52,6 +52,13 @@ def placeholder_arguments(workload: Workload) -> dict[str, Any]:
     return _assemble(workload, lambda shape, _: np.zeros(shape, _BF16), rng)
 
 
+def chunk_arguments(arguments: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
+    """Return the call for new tokens `start` to `stop` of a longer one, sharing its caches."""
+    per_token = ("hidden_states", "cos_cache", "sin_cache")
+    chunk = {name: arguments[name][:, start:stop].copy() for name in per_token}
+    return {**arguments, **chunk, "prior_tokens": arguments["prior_tokens"] + np.int32(start)}
+
+
 def _assemble(w: Workload, fill: _Fill, rng: np.random.Generator) -> dict[str, Any]:
     tables, blocks = _block_tables(w, rng)
     v_shape = (blocks, w.kv_heads, w.block_size, w.d_head)

@@ -1,0 +1,75 @@
+"""Flags that several sub-commands share: the chip, and the shape of an attention call."""
+
+import argparse
+from dataclasses import replace
+
+from nkilib.launch import Launcher, resolve
+from nkilib.targets import TARGET_VARIABLE
+from nkilib.workload import CACHE_DTYPES, Workload
+
+_SHAPE_FLAGS = {
+    "batch": "sequences",
+    "tokens": "new tokens in each sequence",
+    "prior": "tokens already cached: one number, or one for each sequence as in 5,131",
+    "hidden": "hidden size",
+    "q_heads": "query heads",
+    "kv_heads": "key and value heads",
+    "d_head": "head size",
+    "window": "sliding window",
+    "block_size": "tokens in a cache block",
+    "cache_dtype": "how the cache stores K and V",
+    "seed": "seed of the random inputs",
+}
+
+
+def add_chip_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("chip")
+    group.add_argument(
+        "--target", help=f"trn1, inf2, trn2 or trn3 (default: ${TARGET_VARIABLE}, else trn1)"
+    )
+    group.add_argument(
+        "--cores", type=int, help="physical cores in a launch (default: all that the chip allows)"
+    )
+
+
+def simulator_from(args: argparse.Namespace) -> Launcher:
+    """Our simulator, for the chip and core count that the flags name."""
+    return resolve("simulator", target=args.target, cores=args.cores)
+
+
+def add_shape_options(parser: argparse.ArgumentParser, default: Workload) -> None:
+    group = parser.add_argument_group("shape")
+    parser.set_defaults(base_workload=default)
+    for field, meaning in _SHAPE_FLAGS.items():
+        is_dtype = field == "cache_dtype"
+        group.add_argument(
+            f"--{field.replace('_', '-')}",
+            type=str if is_dtype else _priors if field == "prior" else int,
+            choices=list(CACHE_DTYPES) if is_dtype else None,
+            metavar=None if is_dtype else "N",
+            default=getattr(default, field),
+            help=f"{meaning} (default: %(default)s)",
+        )
+
+
+def workload_from(args: argparse.Namespace) -> Workload:
+    return replace(args.base_workload, **{field: getattr(args, field) for field in _SHAPE_FLAGS})
+
+
+def describe_chip(launcher: Launcher) -> str:
+    return f"{launcher.target.name}, {'one core' if launcher.cores == 1 else 'two cores'}"
+
+
+def describe_workload(w: Workload) -> str:
+    return (
+        f"batch {w.batch}, {w.tokens} tokens, hidden {w.hidden}, "
+        f"{w.q_heads}/{w.kv_heads} heads of {w.d_head}, window {w.window}, "
+        f"{w.cache_dtype} cache in blocks of {w.block_size}"
+    )
+
+
+def _priors(text: str) -> int | tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(","))) if "," in text else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number or a list like 5,131") from None
