@@ -13,7 +13,7 @@ NRTPY_VENV ?= .venv-nrtpy
 ARGS ?=
 
 .DEFAULT_GOAL := help
-.PHONY: help run bench test lint format install-sdk test-sdk test-hw bench-hw clean
+.PHONY: help run bench timing-check test lint format install-sdk test-sdk test-hw bench-hw clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -23,6 +23,9 @@ run: $(VENV)/.base ## Run a GPT-OSS layer shard on the simulator
 
 bench: $(VENV)/.base ## Print modelled times beside the roofline
 	$(BIN)/nkilib bench $(ARGS)
+
+timing-check: $(VENV)/.base ## Print modelled times beside published device measurements
+	$(BIN)/python -m validation.timing $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests on our simulator
 	$(ONE_THREAD) NKILIB_SIM_STRICT=1 $(BIN)/python -m pytest -n 2 $(ARGS)

@@ -1,0 +1,123 @@
+"""``nkilib profile``: model one launch, say where its time goes and write its timeline."""
+
+import argparse
+import inspect
+import json
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from nkilib.cli import options
+from nkilib.errors import ConfigError
+from nkilib.sim import install
+from nkilib.sim.run import trace_kernel
+from nkilib.sim.timing import Chip, get_chip, perfetto_trace, replay, report, timeline_svg
+from nkilib.sim.timing.steps import SEQUENCERS
+from nkilib.workload import HEADLINE, build_arguments, placeholder_arguments
+
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]  # kernel, args, kwargs
+
+_USER_MODULE = "nkilib_profiled"
+_VARIANTS = {
+    "in_order": (Chip.in_order, "hold every engine to strict program order"),
+    "double_latencies": (Chip.with_doubled_latencies, "double every undocumented delay"),
+    "half_dma": (Chip.with_half_dma_rate, "halve the rate of DMA and HBM"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "launch",
+        nargs="?",
+        metavar="FILE.py:FUNCTION",
+        help="a function that returns (kernel, args, kwargs); give kernel[2] for two cores "
+        "(default: swa_fused_cte at the shape below)",
+    )
+    parser.add_argument("--timing-only", action="store_true", help="skip the arithmetic")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("nkilib-profile"),
+        metavar="DIR",
+        help="where trace.json and timeline.svg go (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--waits", choices=SEQUENCERS, default="tensor", help="whose idle time to explain"
+    )
+    parser.add_argument(
+        "--top", type=int, default=8, metavar="N", help="lines in each list (default: 8)"
+    )
+    group = parser.add_argument_group("model variants")
+    for name, (_, meaning) in _VARIANTS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=meaning)
+    options.add_chip_options(parser)
+    options.add_shape_options(parser, HEADLINE)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.top < 1:
+        raise ConfigError(f"--top is {args.top}; use 1 or more")
+    if args.output.exists() and not args.output.is_dir():
+        raise ConfigError(f"--output {args.output} is a file; name a directory")
+    target = options.simulator_from(args).target
+    title, call = _users_call(args) if args.launch else _fused_call(args)
+    print(title, flush=True)
+    chip = get_chip(target)
+    for name, (derive, meaning) in _VARIANTS.items():
+        if getattr(args, name):
+            chip = derive(chip)
+            print(f"Variant: {meaning}")
+    profile = replay(trace_kernel(*call, target=target, compute=not args.timing_only)[1], chip)
+    print(report(profile, engine=args.waits, top=args.top))
+
+    args.output.mkdir(parents=True, exist_ok=True)
+    trace_path, picture_path = args.output / "trace.json", args.output / "timeline.svg"
+    trace_path.write_text(json.dumps(perfetto_trace(profile)), encoding="utf-8")
+    picture_path.write_text(timeline_svg(profile, title.split("\n")[0]), encoding="utf-8")
+    print(f"\nWrote {picture_path} and {trace_path}, which https://ui.perfetto.dev opens.")
+    return 0
+
+
+def _fused_call(args: argparse.Namespace) -> tuple[str, Call]:
+    # Imported late, so that a user's own kernel is profiled without loading ours.
+    from nkilib.experimental.attention import swa_fused_cte
+
+    workload = options.workload_from(args)
+    arguments = (placeholder_arguments if args.timing_only else build_arguments)(workload)
+    kernel = swa_fused_cte[options.simulator_from(args).cores]
+    return f"swa_fused_cte\n{options.describe_workload(workload)}", (kernel, (), arguments)
+
+
+def _import_file(path: Path) -> ModuleType:
+    install()
+    sys.path.insert(0, str(path.parent))  # so that it finds its neighbours, as a script does
+    module = sys.modules[_USER_MODULE] = ModuleType(_USER_MODULE)
+    module.__file__ = str(path)
+    SourceFileLoader(_USER_MODULE, str(path)).exec_module(module)
+    return module
+
+
+def _users_call(args: argparse.Namespace) -> tuple[str, Call]:
+    if args.cores is not None or options.workload_from(args) != HEADLINE:
+        raise ConfigError(
+            f"--cores and the shape flags describe swa_fused_cte; set them inside {args.launch}"
+        )
+    file, _, name = args.launch.rpartition(":")
+    if not file or not name:
+        raise ConfigError(f"{args.launch!r} names no function; write FILE.py:FUNCTION")
+    if not Path(file).is_file():
+        raise ConfigError(f"{file} is not a file")
+    function = getattr(_import_file(Path(file).resolve()), name, None)
+    if not callable(function):
+        raise ConfigError(f"{file} has no function {name}")
+    expected = f"{args.launch} must take no arguments and return (kernel, args, kwargs)"
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        raise ConfigError(expected) from None
+    match function():
+        case (kernel, [*positional], {**keywords}) if callable(kernel):
+            return args.launch, (kernel, tuple(positional), keywords)
+    raise ConfigError(expected)

@@ -1,0 +1,124 @@
+"""Orders steps by their data, by the space that they reuse and by the cores' meetings."""
+
+from collections import defaultdict
+
+from nkilib.sim.timing.allocation import Placement
+from nkilib.sim.timing.chips import Chip
+from nkilib.sim.timing.regions import Region, Storage
+from nkilib.sim.timing.steps import Step
+from nkilib.sim.trace import Access, Buffer
+
+Waits = dict[Step, bool]  # earlier step -> whether its result is read
+
+_MEETINGS = ("core_barrier", "sendrecv")
+
+
+class _Hazards:
+    """Read-after-write, write-after-read and write-after-write order within one core."""
+
+    def __init__(self, steps: list[Step], placement: Placement, chip: Chip) -> None:
+        self._placement = placement
+        self._window = chip.reorder_window
+        self._placed = {space: Storage(chip.target.sbuf_bytes) for space in ("sbuf", "psum")}
+        self._storages: dict[Buffer, Storage] = {}
+        self._last_users: dict[Buffer, list[Step]] = {}
+        self._written = {access.buffer for step in steps for access in step.instruction.writes}
+
+    def _region(self, access: Access) -> Region:
+        buffer = access.buffer
+        if buffer.address is not None:
+            return self._placed[buffer.space].region(access)
+        storage = self._storages.get(buffer)
+        if storage is None:
+            storage = self._storages[buffer] = Storage(buffer.partition_bytes)
+        return storage.region(access)
+
+    def _users(self, dead: Buffer) -> list[Step]:
+        """The steps whose end frees a tile's space."""
+        if dead not in self._last_users:
+            users: dict[Step, None] = {}
+            for region in self._storages.pop(dead).regions.values():
+                if region.write:
+                    users[region.write[1]] = None
+                users.update((step, None) for _, step in region.reads)
+            # A step a whole window behind another on the same sequencer has started before it.
+            latest: dict[str, int] = defaultdict(int)
+            for step in users:
+                latest[step.cost.sequencer] = max(latest[step.cost.sequencer], step.position)
+            self._last_users[dead] = [
+                step
+                for step in users
+                if step.cost.transfer or step.position > latest[step.cost.sequencer] - self._window
+            ]
+        return self._last_users[dead]
+
+    def waits(self, index: int, step: Step) -> Waits:
+        """Record the next step of the program and return what it must wait for."""
+        waits: Waits = {}
+        for access in step.instruction.reads:
+            if access.buffer.space == "hbm" and access.buffer not in self._written:
+                continue
+            region = self._region(access)
+            # Whatever came before this region's own last write is already ordered behind it.
+            since = region.write[0] if region.write else 0
+            for other in region.overlapping:
+                if other.write and other.write[0] >= since:
+                    waits[other.write[1]] = True
+            region.reads.append((index, step))
+        for access in step.instruction.writes:
+            region = self._region(access)
+            since = region.write[0] if region.write else 0
+            for other in region.overlapping:
+                if other.write and other.write[0] >= since:
+                    waits.setdefault(other.write[1], False)
+                for read_index, reader in reversed(other.reads):
+                    if read_index < since:
+                        break
+                    waits.setdefault(reader, False)
+            if region.write is None:
+                for dead in self._placement.previous_owners.get(access.buffer, ()):
+                    for user in self._users(dead):
+                        waits.setdefault(user, False)
+            region.write, region.reads = (index, step), []
+        waits.pop(step, None)
+        return waits
+
+
+def _uses_accumulator(step: Step) -> bool:
+    instruction = step.instruction
+    command = instruction.detail.get("reduce_cmd")
+    return command not in (None, "idle") or len(instruction.writes) > 1
+
+
+def link_core(steps: list[Step], placement: Placement, chip: Chip) -> list[tuple[Step, Waits]]:
+    """Link one core's steps. Return those that meet the other core, with what they wait for."""
+    hazards = _Hazards(steps, placement, chip)
+    meetings = []
+    accumulating: dict[str, Step] = {}
+    loop_head: Step | None = None
+    iteration_start = 0
+    for index, step in enumerate(steps):
+        waits = hazards.waits(index, step)
+        if _uses_accumulator(step):
+            if previous := accumulating.get(step.cost.sequencer):
+                waits.setdefault(previous, False)
+            accumulating[step.cost.sequencer] = step
+        if step.instruction.name == "loop_iteration":
+            waits = dict.fromkeys(steps[iteration_start:index], False)
+            loop_head, iteration_start = step, index
+        elif loop_head:
+            waits.setdefault(loop_head, False)
+        for earlier, reads_result in waits.items():
+            step.wait_for(earlier, reads_result=reads_result)
+        if step.instruction.name in _MEETINGS:
+            meetings.append((step, waits))
+    return meetings
+
+
+def link_cores(ours: list[tuple[Step, Waits]], theirs: list[tuple[Step, Waits]]) -> None:
+    """Hold each barrier or exchange until the other core has reached its own."""
+    for (our_step, our_waits), (their_step, their_waits) in zip(ours, theirs, strict=False):
+        for earlier in their_waits:
+            our_step.wait_for(earlier)
+        for earlier in our_waits:
+            their_step.wait_for(earlier)
