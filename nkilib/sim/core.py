@@ -1,0 +1,219 @@
+"""One simulated NeuronCore: its registers, its trace, and the step that every instruction takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nkilib.sim import dtypes
+from nkilib.sim.constants import NKIObject
+from nkilib.sim.coverage import Coverage
+from nkilib.sim.errors import Source, kernel_line, strict_violation, violation
+from nkilib.sim.hbm import Touch
+from nkilib.sim.operand import Operand
+from nkilib.sim.registers import VirtualRegister
+from nkilib.sim.trace import Engine, Instruction
+
+if TYPE_CHECKING:
+    from nkilib.sim.launch import Launch
+
+MAX_INSTRUCTIONS = 5_000_000
+# Timing-only mode still computes results this small, since indices may be derived from them.
+SMALL_ELEMENTS = 16_384
+_INDEX_LIKE = dtypes.INTEGERS | {"float32"}
+_CHIPS = {2: "trn1 and inf2", 3: "trn2", 4: "trn3"}
+
+
+class ValuesNeeded(Exception):
+    """Timing-only mode skipped arithmetic that turns out to decide an address or a loop bound."""
+
+
+class NkiInstruction(NKIObject):
+    """What an instruction returns. Program order already satisfies any `depends_on`."""
+
+    __slots__ = ("_scope", "computes")
+
+    def __init__(self, handle: object = None, computes: bool = False) -> None:
+        self._scope = handle
+        self.computes = computes
+
+    def depends_on(self, *producers: NkiInstruction) -> NkiInstruction:
+        for producer in producers:
+            if not isinstance(producer, NkiInstruction):
+                raise violation("S1", f"{producer!r} is not the result of an nki.isa call")
+            if producer._scope is not None and producer._scope is not self._scope:
+                raise violation("I22", "a dependency cannot lead out of a dynamic loop")
+        return self
+
+
+class Core:
+    def __init__(self, launch: Launch, rank: int) -> None:
+        self.launch = launch
+        self.rank = rank
+        self.target = launch.target
+        self.generation = launch.target.generation
+        self.strict = launch.strict
+        self.instructions: list[Instruction] = []
+        self.scope: object = None  # the current iteration of a dynamic loop
+        self.in_no_reorder = False
+        self.trip_counts: list[tuple[int, Source]] = []
+        self.accumulators: dict[str, np.ndarray | None] = {}  # by engine; None if not computed
+        self.random_states: dict[str, np.ndarray] = {}
+        self.placed_memory: dict[str, np.ndarray] = {}
+        self.shared_allocations: dict[object, int] = {}
+        self._names: set[str] = set()
+        self._e4m3_kind: str | None = None
+
+    def require_generation(self, generation: int, what: str) -> None:
+        if self.generation < generation:
+            raise violation(
+                f"G{generation}",
+                f"{what} needs {_CHIPS[generation]} or later; the target is {self.target.name}",
+            )
+
+    def e4m3_format(self, dtype: str) -> str:
+        kind = dtypes.on_chip_format(dtype, self.generation)
+        if self._e4m3_kind not in (None, kind):
+            raise violation("F4", "one kernel cannot use both float8_e4m3 and float8_e4m3fn")
+        self._e4m3_kind = kind
+        return kind
+
+    def claim_name(self, name: str) -> None:
+        if self.strict and self.scope is None:
+            if name in self._names:
+                raise strict_violation("P7", f"name={name!r} is used twice")
+            self._names.add(name)
+
+    def values_of(self, operand: Operand) -> np.ndarray:
+        """The integers in a tile that decides addresses or control flow."""
+        self._check_read(operand, None)
+        if self._is_unknown(operand):
+            raise ValuesNeeded
+        return operand.load_integers()
+
+    def issue(
+        self,
+        name: str,
+        engine: Engine,
+        writes: Sequence[Operand],
+        reads: Sequence[Any],
+        detail: dict[str, Any] | None = None,
+        label: str | None = None,
+    ) -> NkiInstruction:
+        """Check and record an instruction; the result says whether to do its arithmetic.
+
+        `reads` may hold constants and None, which are passed over. `label` is its `name=`.
+        """
+        source = kernel_line()
+        read_accesses, write_accesses, indices = [], [], []
+        for operand in reads:
+            if isinstance(operand, Operand):
+                storage = operand.storage
+                if not storage.complete or storage.history or storage.scope is not self.scope:
+                    self._check_read(operand, source)
+                read_accesses.append(operand.access)
+                if operand.index is not None:
+                    indices.append(operand.index)
+            elif isinstance(operand, VirtualRegister):
+                read_accesses.append(operand._access)
+        computes = self.launch.compute or self._worth_computing(writes, reads)
+        for operand in writes:
+            self._note_write(operand, source, engine, computes)
+            write_accesses.append(operand.access)
+            if operand.index is not None:
+                indices.append(operand.index)
+        for index in indices:
+            read_accesses.append(index.access if isinstance(index, Operand) else index._access)
+        if label:
+            self.claim_name(label)
+        self.instructions.append(
+            Instruction(
+                name, engine, tuple(read_accesses), tuple(write_accesses), source, detail or {}
+            )
+        )
+        if len(self.instructions) > MAX_INSTRUCTIONS:
+            raise violation("T11", f"the kernel runs more than {MAX_INSTRUCTIONS:,} instructions")
+        return NkiInstruction(self.scope, computes)
+
+    def _is_unknown(self, operand: Operand) -> bool:
+        storage = operand.storage
+        # What reached a placed tile through an alias is not tracked.
+        aliased = storage.buffer.address is not None and not storage.touched
+        return storage.skipped or (aliased and not self.launch.compute)
+
+    def _worth_computing(self, writes: Sequence[Operand], reads: Sequence[Any]) -> bool:
+        for operand in writes:
+            small = operand.partitions * operand.free <= SMALL_ELEMENTS
+            if operand.dtype not in _INDEX_LIKE or operand.storage.argument is not None:
+                return False
+            if not small and operand.dtype not in dtypes.INT32:
+                return False
+        return not any(isinstance(o, Operand) and self._is_unknown(o) for o in reads)
+
+    def _check_scope(self, operand: Operand) -> None:
+        if operand.storage.scope is not None:
+            raise violation("I22", "a tile made in a dynamic loop is gone after that iteration")
+        if operand.space == "psum":
+            raise violation("I22", "a PSUM tile cannot cross the edge of a dynamic loop")
+
+    def _touch(self, operand: Operand, is_write: bool, source: Source) -> Touch | None:
+        if operand.rows is not None and not len(operand.rows):
+            return None
+        pattern, itemsize = operand.layout.merged, operand.access.itemsize
+        return Touch(self.rank, is_write, operand.offset, pattern, itemsize, operand.rows, source)
+
+    def _check_read(self, operand: Operand, source: Source | None) -> None:
+        storage = operand.storage
+        if storage.scope is not self.scope:
+            self._check_scope(operand)
+        if storage.history is not None:
+            touch = self._touch(operand, False, source or kernel_line())
+            if touch is None:
+                return
+            if self.launch.cores > 1:
+                storage.history.unordered.append(touch)
+            if storage.complete or not self.strict or storage.history.is_written(touch):
+                return
+            if self.launch.cores > 1:
+                storage.history.order(storage.label)  # a missing barrier is the likelier cause
+        elif storage.complete:
+            return
+        elif not storage.touched:
+            raise violation("M7", f"{operand} is read, but nothing has written to that tile")
+        elif not self.strict or (storage.written and storage.written.covers(operand.region)):
+            return
+        raise strict_violation("M7", f"{operand} is read, but part of it was never written")
+
+    def _note_write(self, operand: Operand, source: Source, engine: Engine, computed: bool) -> None:
+        storage = operand.storage
+        if storage.scope is not self.scope:
+            self._check_scope(operand)
+        if not computed:
+            storage.skipped = True
+        elif storage.skipped and operand.is_whole and operand.index is None:
+            storage.skipped = False
+        if storage.history is not None:
+            self._note_hbm_write(operand, source)
+        elif not storage.complete and self.strict:
+            if operand.is_whole and operand.index is None and operand._region is None:
+                storage.complete = True
+            else:
+                storage.written = written = storage.written or Coverage()
+                written.add(operand.region)
+        if storage.accumulated is not None and engine != "tensor":
+            storage.accumulated.remove(operand.region)
+        storage.touched = True
+
+    def _note_hbm_write(self, operand: Operand, source: Source) -> None:
+        storage = operand.storage
+        assert storage.history is not None
+        array = storage.argument
+        if self.launch.compute and array is not None and not array.flags.writeable:
+            raise violation("O2", f"{storage.label} is written, but its array is read-only")
+        touch = self._touch(operand, True, source)
+        if touch is not None and self.launch.cores > 1:
+            storage.history.unordered.append(touch)
+        if touch is not None and self.strict and not storage.complete:
+            storage.history.unmarked.append(touch)

@@ -1,0 +1,98 @@
+"""Byte-exact history of an HBM tensor: finds races between cores, and reads of unwritten bytes."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from nkilib.sim.errors import Source, violation
+from nkilib.sim.layout import Pattern
+
+
+class Touch(NamedTuple):
+    """The elements of one HBM operand."""
+
+    core: int
+    is_write: bool
+    offset: int
+    pattern: Pattern
+    itemsize: int
+    rows: np.ndarray | None  # a gather or scatter repeats the pattern at each of these offsets
+    source: Source
+
+
+class _ByteMap:
+    """One flag per `unit` bytes. Pages that nothing marks are never allocated."""
+
+    def __init__(self, size: int, unit: int) -> None:
+        self._unit = unit
+        self._flags = np.zeros(size // unit, np.uint8)
+
+    def _select(self, touch: Touch) -> tuple[np.ndarray, np.ndarray | slice]:
+        width = touch.itemsize // self._unit
+        shape = [count for _, count in touch.pattern]
+        strides = [stride * width for stride, _ in touch.pattern]
+        rows: np.ndarray | slice = slice(None)
+        first, count = 0, 1
+        if touch.rows is not None:
+            first = int(touch.rows.min())
+            count, rows = int(touch.rows.max()) - first + 1, touch.rows - first
+        start = (touch.offset + first) * width
+        # Elements wider than the unit are read as one integer of several flags.
+        view = np.ndarray((count, *shape), f"u{width}", self._flags, start, (width, *strides))
+        return view, rows
+
+    def mark(self, touch: Touch) -> None:
+        view, rows = self._select(touch)
+        view[rows] = (1 << 8 * view.itemsize) - 1
+
+    def any(self, touch: Touch) -> bool:
+        view, rows = self._select(touch)
+        return bool(view[rows].any())
+
+    def all(self, touch: Touch) -> bool:
+        view, rows = self._select(touch)
+        return bool(view[rows].min() == (1 << 8 * view.itemsize) - 1)
+
+
+class History:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.unordered: list[Touch] = []  # both cores' accesses since the last barrier
+        self.unmarked: list[Touch] = []  # writes that `_written` does not show yet
+        self._written: _ByteMap | None = None
+
+    def is_written(self, read: Touch) -> bool:
+        if self._written is None:
+            self._written = _ByteMap(self._size, 1)
+        while self.unmarked:
+            self._written.mark(self.unmarked.pop())
+        return self._written.all(read)
+
+    def order(self, label: str) -> None:
+        """Close the stretch since the last barrier, refusing any conflict within it."""
+        touches, self.unordered = self.unordered, []
+        for core in (0, 1):
+            writes = [t for t in touches if t.core == core and t.is_write]
+            # Two writes are compared once, when core 0 is the writer.
+            others = [t for t in touches if t.core != core and not (core and t.is_write)]
+            if writes and others and (second := self._first_overlap(writes, others)):
+                first = self._first_overlap([second], writes)
+                assert first is not None
+                raise violation(
+                    "O5",
+                    f"core {second.core} {'writes' if second.is_write else 'reads'} bytes of "
+                    f"{label} that core {core} writes at {first.source[0]}:{first.source[1]}, "
+                    "with no core_barrier on that tensor between them",
+                    second.source,
+                )
+
+    def _first_overlap(self, marked: list[Touch], probes: list[Touch]) -> Touch | None:
+        flags = _ByteMap(self._size, min(_itemsizes(marked) | _itemsizes(probes)))
+        for touch in marked:
+            flags.mark(touch)
+        return next((touch for touch in probes if flags.any(touch)), None)
+
+
+def _itemsizes(touches: Iterable[Touch]) -> set[int]:
+    return {touch.itemsize for touch in touches}

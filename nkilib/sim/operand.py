@@ -1,0 +1,154 @@
+"""A view as one instruction uses it: bounds checked, run-time indices resolved, bytes reachable."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nkilib.sim import dtypes
+from nkilib.sim.context import current_core
+from nkilib.sim.coverage import Region
+from nkilib.sim.errors import violation
+from nkilib.sim.layout import analyse, byte_mask
+from nkilib.sim.tensor import NkiTensor
+from nkilib.sim.trace import Access
+
+
+class Operand:
+    """A view whose address is known. `free` counts elements per partition, or all in HBM."""
+
+    __slots__ = (
+        "_bits",
+        "_format",
+        "_region",
+        "access",
+        "dtype",
+        "fit_to_compute",
+        "free",
+        "index",
+        "layout",
+        "offset",
+        "partitions",
+        "shape",
+        "space",
+        "start",
+        "storage",
+        "strides",
+    )
+    rows: np.ndarray | None = None  # see `Rows`
+
+    def __init__(self, view: NkiTensor, offset: int) -> None:
+        self.storage = view._storage
+        buffer = view._storage.buffer
+        self.space = buffer.space
+        self.shape = shape = view.shape
+        self.strides = strides = view.strides
+        self.dtype = self._format = dtype = view.dtype
+        if dtype == "float8_e4m3fn" or dtype == "float8_e4m3":
+            self._format = current_core().e4m3_format(dtype)
+        itemsize = dtypes.ITEMSIZE[dtype]
+        if view._on_chip:
+            self.layout = layout = analyse(shape[1:], strides[1:])
+            self.partitions = shape[0]
+            self.start, offset = divmod(offset, strides[0])
+        else:
+            self.layout = layout = analyse(shape, strides)
+            self.partitions, self.start = 1, 0
+        self.offset = offset  # elements, within a partition
+        self.free = layout.size
+        self.index: Any = None  # the operand or register that gave a run-time address
+        self.fit_to_compute = False
+        self._bits: np.ndarray | None = None
+        self._region: Region | None = None
+        low, high = (offset + layout.low) * itemsize, (offset + layout.high + 1) * itemsize
+        self.access = Access(
+            buffer, self.start, self.partitions, low, high, layout.pattern, dtype, itemsize
+        )
+        if (
+            low < 0
+            or high > buffer.partition_bytes
+            or not 0 <= self.start <= buffer.partitions - self.partitions
+        ):
+            raise violation(
+                "M9",
+                f"pattern {view.get_pattern()} at offset {view.offset} reaches outside "
+                f"{view._storage.label} of {buffer.partitions} x "
+                f"{buffer.partition_bytes // itemsize} elements",
+            )
+
+    def __repr__(self) -> str:
+        return f"{self.dtype} {list(self.shape)} in {self.space.upper()}"
+
+    @property
+    def region(self) -> Region:
+        """The on-chip bytes touched."""
+        if self._region is None:
+            access = self.access
+            self._region = (
+                ((1 << self.partitions) - 1) << self.start,
+                byte_mask(self.layout.merged, access.itemsize) << access.start,
+            )
+        return self._region
+
+    @property
+    def is_whole(self) -> bool:
+        buffer = self.access.buffer
+        return (
+            self.layout.dense
+            and self.partitions == buffer.partitions
+            and self.free * self.access.itemsize == buffer.partition_bytes
+        )
+
+    def bits(self) -> np.ndarray:
+        """The elements as unsigned integers, sharing memory with the storage."""
+        if self._bits is None:
+            storage, itemsize = self.storage, self.access.itemsize
+            strides = [stride * itemsize for stride in self.strides]
+            if self.space != "hbm":
+                strides[0] = storage.pitch
+            first = storage.base + self.start * storage.pitch + self.offset * itemsize
+            self._bits = np.ndarray(
+                self.shape, dtypes.BITS[itemsize], storage.bytes, first, strides
+            )
+        return self._bits
+
+    def store_bits(self, bits: np.ndarray) -> None:
+        self.bits()[...] = bits.reshape(self.shape)
+
+    def decode(self, bits: np.ndarray) -> np.ndarray:
+        return dtypes.decode(bits, self._format)
+
+    def encode(self, values: Any) -> np.ndarray:
+        return dtypes.encode(np.asarray(values, np.float32), self._format)
+
+    def load(self) -> np.ndarray:
+        """Float32 [partitions, free]. It may share memory with the storage: do not modify it."""
+        return dtypes.decode(self.bits(), self._format).reshape(self.partitions, self.free)
+
+    def store(self, values: np.ndarray) -> None:
+        self.store_bits(self.encode(values))
+
+    def load_bits(self) -> np.ndarray:
+        return self.bits().reshape(self.partitions, self.free)
+
+    def load_integers(self) -> np.ndarray:
+        return self.load_bits().view(dtypes.NUMPY_TYPES[self.dtype]).astype(np.int64)
+
+    def store_integers(self, values: np.ndarray) -> None:
+        """Integer tiles keep the low bits; float tiles round."""
+        if self.dtype in dtypes.INTEGERS:
+            self.store_bits(values.astype(dtypes.BITS[self.access.itemsize]))
+        else:
+            self.store(values)
+
+    def converted(self, source: Operand, bits: np.ndarray) -> np.ndarray:
+        """`source`'s bit patterns as this dtype: exact if it is the same, else through float32."""
+        return bits if source._format == self._format else self.encode(source.decode(bits))
+
+
+def static_operand(view: NkiTensor) -> Operand:
+    operand = view._operand
+    if operand is None:
+        operand = view._operand = Operand(view, view.offset)
+    return operand
