@@ -19,6 +19,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from nkilib._nki import sdk_installed
 from nkilib._overlay import OUR_FOLDER
 from nkilib.errors import BackendError, ConfigError
 from nkilib.targets import TARGET_VARIABLE, Target, get_target
@@ -33,8 +34,9 @@ _OLDEST_NKI = (0, 6)
 _LOG_LINES_SHOWN = 30
 
 
+@functools.cache
 def versions() -> dict[str, str | None]:
-    """The installed version of each SDK package."""
+    """The installed version of each SDK package. Cached: every ``launch`` asks."""
     found: dict[str, str | None] = {}
     for package in PACKAGES:
         try:
@@ -71,17 +73,23 @@ def _read(relative_path: str) -> str:
 
 def require_sdk() -> None:
     """Raise unless ``import nki`` gives AWS's NKI, in a version that can run our kernels."""
-    from nkilib._nki import sdk_installed
-
     version = versions()["nki"]
-    if not sdk_installed():
-        hint = f" (its nki {version} is an empty placeholder)" if version else ""
-        raise BackendError(
-            f"the Neuron SDK is not installed for {sys.executable}{hint}; activate the SDK's "
-            "environment, or install nki and neuronx-cc from AWS's package index"
-        )
     if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_NKI:
-        raise BackendError(f"the SDK has nki {version}; upgrade to 0.6 (Neuron 2.32) or later")
+        what = "PyPI's empty placeholder" if version.startswith("0.0.") else "too old"
+        raise BackendError(
+            f"nki {version} is {what}; install 0.6 or later from AWS's package index"
+        )
+    if sdk_installed():
+        return
+    if version:
+        raise BackendError(
+            f"nki {version} is installed, but `import nki` fails or nkilib.sim.install() has "
+            "replaced it in this process"
+        )
+    raise BackendError(
+        f"the Neuron SDK is not installed for {sys.executable}; activate the SDK's environment, "
+        "or install nki and neuronx-cc from AWS's package index"
+    )
 
 
 def require_device() -> None:
@@ -99,22 +107,14 @@ def entry_point(function: Callable[..., Any], cores: int, simulated: bool) -> Ca
 
     Cached because NKI keeps its compiled code on the object that ``nki.jit`` returns.
     """
+    require_sdk()
     nki = importlib.import_module("nki")
-    if nki.__name__ != "nki" or nki.__spec__ is None or _is_ours(nki):
-        raise BackendError(
-            "`import nki` gives our simulator here, since nkilib.sim.install() was called; use "
-            "the SDK's back ends in a process that does not call it"
-        )
     kernel = nki.jit(function)[cores]
     if not simulated:
         return kernel
     if hasattr(nki, "simulate"):
         return nki.simulate(kernel)
     return functools.partial(nki.simulate_kernel, kernel)
-
-
-def _is_ours(module: Any) -> bool:
-    return module.jit.__module__.startswith("nkilib.")
 
 
 def for_chip(array: Any, target: Target) -> Any:

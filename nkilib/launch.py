@@ -1,7 +1,8 @@
 """Run a kernel on a named back end: our simulator, AWS's simulator, or a device.
 
 ``launch(kernel, ...)`` is the short form. Code that launches often calls ``resolve`` once, which
-checks the machine and refuses early, and then calls the ``Launcher`` that it returns.
+checks the machine and refuses early, and then calls the ``Launcher`` that it returns. NumPy is
+imported late so that ``nkilib doctor`` can say what is missing in any environment.
 """
 
 import contextlib
@@ -43,10 +44,10 @@ class Launcher:
         back as the very objects passed in.
         """
         function = self._function_of(kernel)
-        with _target_in_environment(self.target):
-            if self.backend == "simulator":
-                results = self._run_on_our_simulator(function, args, kwargs)
-            else:
+        if self.backend == "simulator":
+            results = self._run_on_our_simulator(kernel, args, kwargs)
+        else:
+            with _target_in_environment(self.target):
                 results = self._run_on_sdk(function, args, kwargs)
         for callback in _observers.get():
             callback(Launch(self, kernel, args, kwargs))
@@ -63,41 +64,38 @@ class Launcher:
             )
         return function
 
-    def _run_on_our_simulator(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        from nkilib import sim
+    def _run_on_our_simulator(self, kernel: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        from nkilib.sim.kernel import jit
+        from nkilib.sim.run import trace_kernel
 
-        return sim.simulate_kernel(sim.jit(function)[self.cores], *args, **kwargs)
+        kernel = jit(kernel) if inspect.isfunction(kernel) else kernel
+        return trace_kernel(kernel[self.cores], args, kwargs, target=self.target)[0]
 
     def _run_on_sdk(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        from nkilib._arrays import is_torch
+        from nkilib._arrays import is_array, is_torch, to_numpy, to_torch
+
+        def to_sdk(value: Any) -> Any:
+            """Host tensors go as NumPy views, which need no framework; the rest as it is."""
+            if not is_array(value) or _on_device(value):
+                return value
+            array = to_numpy(value)
+            return _sdk.for_chip(array, self.target) if self.backend == "device" else array
 
         entry = _sdk.entry_point(function, self.cores, self.backend == "sdk-simulator")
         given = inspect.signature(function).bind(*args, **kwargs).arguments
-        sent = {name: self._to_sdk(value) for name, value in given.items()}
+        sent = {name: to_sdk(value) for name, value in given.items()}
         returned = entry(**sent)
 
         several = isinstance(returned, tuple | list)
         results = list(returned) if several else [returned]
         wants_torch = any(map(is_torch, given.values()))
         for index, name in enumerate(returned_parameters(function, len(results))):
-            if name is not None and hasattr(given.get(name), "shape"):
+            if name is not None and is_array(given.get(name)):
                 _overwrite(sent[name], results[index], name)
                 results[index] = given[name]
-            elif wants_torch:
-                results[index] = _as_torch(results[index])
+            elif wants_torch and is_array(results[index]) and not is_torch(results[index]):
+                results[index] = to_torch(results[index])
         return tuple(results) if several else results[0]
-
-    def _to_sdk(self, value: Any) -> Any:
-        """Host tensors go as NumPy views, which need no framework; device tensors as they are."""
-        import numpy as np
-
-        from nkilib._arrays import is_torch, to_numpy
-
-        if is_torch(value) and value.device.type == "cpu":
-            value = to_numpy(value)
-        if self.backend == "device" and isinstance(value, np.ndarray):
-            value = _sdk.for_chip(value, self.target)
-        return value
 
 
 @dataclass(frozen=True)
@@ -212,7 +210,7 @@ def _device_launcher(target: Target | str | None, cores: int | None) -> Launcher
 
 @contextlib.contextmanager
 def _target_in_environment(target: Target) -> Iterator[None]:
-    """All three back ends read the chip from the environment, and AWS's default is trn3 (G1)."""
+    """The SDK reads the chip from the environment, and falls back to trn3 (rule G1)."""
     before = os.environ.get(TARGET_VARIABLE)
     os.environ[TARGET_VARIABLE] = target.name
     try:
@@ -239,9 +237,5 @@ def _overwrite(argument: Any, result: Any, name: str) -> None:
         argument[...] = result.view(argument.dtype)
 
 
-def _as_torch(result: Any) -> Any:
-    import numpy as np
-
-    from nkilib._arrays import to_torch
-
-    return to_torch(result) if isinstance(result, np.ndarray) else result
+def _on_device(array: Any) -> bool:
+    return getattr(getattr(array, "device", None), "type", "cpu") != "cpu"

@@ -1,0 +1,75 @@
+"""Imports point only towards the lower layers."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[2] / "nkilib"
+
+# Lowest first. A module may import its own layer and those before it.
+LAYERS = [
+    {"errors", "targets", "_overlay", "__version__"},
+    {"_arrays", "_inplace", "rope", "reference"},
+    {"sim", "_nki"},
+    {"kernels"},
+    {"experimental"},
+    {"_sdk", "launch"},
+    {"cache", "linear", "layers", "workload"},
+    {"integrations", "bench", "check", "cli", "__main__"},
+]
+# Parts that may import less than their layer allows: nothing of ours but these.
+ONLY = {
+    "reference": {"errors", "targets"},  # it judges the kernels, so it shares no code with them
+    "kernels": {"_nki"},  # kernels know nothing of the simulator or the host
+    "experimental": {"_nki", "kernels"},
+}
+RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
+
+
+def _part(module):
+    return module.split(".")[1]
+
+
+def _imports(source, package):
+    """The top-level parts of nkilib that a source imports, inside functions too."""
+    modules = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            parent = ".".join(filter(None, [*base, node.module]))
+            modules += [f"{parent}.{alias.name}" for alias in node.names]
+    return {_part(module) for module in modules if module.startswith("nkilib.")}
+
+
+def _violations(path, source):
+    own = Path(path.parts[0]).stem
+    if own == "__init__":
+        own = "errors"  # `import nkilib` loads the lowest layer only
+    if own not in RANK:
+        return [f"{path}: give {own} a place in LAYERS"]
+    allowed = ONLY.get(own, {part for part in RANK if RANK[part] <= RANK[own]}) | {own}
+    found = _imports(source, ("nkilib", *path.parent.parts))
+    return [f"{path} imports nkilib.{part}" for part in sorted(found - allowed)]
+
+
+def test_imports_point_to_lower_layers():
+    sources = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+    assert Path("launch.py") in sources
+    assert [line for path, text in sources.items() for line in _violations(path, text)] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("sim/run.py", "import nkilib.kernels.rotate"),
+        ("sim/isa/dma.py", "def late():\n    from ...launch import launch"),
+        ("kernels/attend.py", "from nkilib import sim"),
+        ("reference.py", "from .kernels import window"),
+        ("unplaced.py", ""),
+    ],
+)
+def test_a_wrong_import_is_caught(path, source):
+    assert len(_violations(Path(path), source)) == 1
