@@ -75,7 +75,8 @@ def build_sdk_wheel(folder):
 
 def run(*command, cwd, check=True, **variables):
     """Run a command that sees this checkout only if it is told to."""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    dropped = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # without bytecode each child is slow
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
     environment |= {name: str(value) for name, value in variables.items()}
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stdout + done.stderr

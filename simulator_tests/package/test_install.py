@@ -23,11 +23,14 @@ import nkilib
 from nkilib.experimental import transformer
 from nkilib.core.utils.helpers import owner
 from nkilib.experimental.attention import ring_attention, sparse
-print(*{nkilib.SDK_BUILD, nkilib.core.__name__ and owner, transformer.owner, sparse.owner,
-        ring_attention()})
+print(*{nkilib.SDK_BUILD, nkilib.core.utils.helpers.owner, owner, transformer.owner,
+        sparse.owner, ring_attention()})
 """
-KERNEL = """
-from nkilib.experimental.attention.swa_fused_cte import swa_fused_cte as from_module
+IMPORT_FROM_MODULE = (
+    "from nkilib.experimental.attention.swa_fused_cte import swa_fused_cte as from_module"
+)
+KERNEL = f"""
+{IMPORT_FROM_MODULE}
 from nkilib.experimental.attention import swa_fused_cte as from_package
 assert from_package is from_module and callable(from_package)
 print("ours" if hasattr(from_package, "__getitem__") else from_package())
@@ -85,7 +88,7 @@ def test_sdk_first_then_ours_then_ours_removed(environment, wheel, tmp_path):
 
     environment.uninstall("swa-fused-nki")
     _assert_sdk_is_intact(environment)
-    assert environment.python(KERNEL) == "bundled"
+    assert environment.python(f"{IMPORT_FROM_MODULE}; print(from_module())") == "bundled"
     assert not list(environment.site_packages.glob("*swa_fused*"))
 
 
@@ -169,6 +172,15 @@ def test_sdk_swapped_for_the_standalone_library(installed, tmp_path):
     assert installed.python(own_name + KERNEL + "print(swa_fused_cte())", **sdk) == (
         "ours\nstandalone"
     )
+
+
+def test_sdk_that_imports_the_kernel_while_it_starts(installed, tmp_path):
+    eager = sdk_files()
+    eager["nkilib/experimental/__init__.py"] += "from . import attention"
+    eager["nkilib/experimental/attention/__init__.py"] += "from .swa_fused_cte import *"
+    sdk = {"PYTHONPATH": write_files(tmp_path, eager)}
+    assert installed.python(KERNEL + OUR_MODULES + THEIR_MODULES, **sdk) == "ours\nbundled"
+    assert installed.python(KERNEL, **sdk, **FORCED) == "bundled"
 
 
 def test_sdk_folders_without_init_files(installed, tmp_path):
