@@ -3,9 +3,12 @@
 import argparse
 from dataclasses import replace
 
+from nkilib.errors import ConfigError
 from nkilib.launch import Launcher, resolve
 from nkilib.targets import TARGET_VARIABLE
 from nkilib.workload import CACHE_DTYPES, Workload
+
+_INPUT_LIMIT_BYTES = 2**31  # as bf16; the float64 reference needs several times as much
 
 _SHAPE_FLAGS = {
     "batch": "sequences",
@@ -53,7 +56,19 @@ def add_shape_options(parser: argparse.ArgumentParser, default: Workload) -> Non
 
 
 def workload_from(args: argparse.Namespace) -> Workload:
-    return replace(args.base_workload, **{field: getattr(args, field) for field in _SHAPE_FLAGS})
+    w = replace(args.base_workload, **{field: getattr(args, field) for field in _SHAPE_FLAGS})
+    keys = min(max(w.priors), w.window) if w.window else max(w.priors)
+    elements = w.hidden * w.qkv_columns + w.batch * (
+        w.tokens * (w.hidden + w.qkv_columns)
+        + (keys + w.block_size) * w.kv_heads * w.d_head
+        + w.width
+    )
+    if elements * 2 > _INPUT_LIMIT_BYTES:
+        raise ConfigError(
+            f"this shape has about {elements * 2 / 1e9:.1f} GB of tensors, and the command takes "
+            f"up to {_INPUT_LIMIT_BYTES / 1e9:.1f} GB; lower --tokens, --batch or --hidden"
+        )
+    return w
 
 
 def describe_chip(launcher: Launcher) -> str:

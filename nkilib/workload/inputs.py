@@ -1,7 +1,7 @@
 """Builds the 20 keyword arguments of a fused attention kernel for a `Workload`.
 
-Inputs are zero-mean, and Q, K and V come out near unit variance. With GPT-OSS's RoPE that gives
-logits a deviation of 1.8, so attention is neither uniform nor one-hot and a wrong key shows.
+Inputs are zero-mean, and Q and K have unit variance after RoPE, as the logits then do. Attention
+is neither uniform nor one-hot, so a wrong key shows, while bf16 rounding stays well inside 2%.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from nkilib.workload.shape import CACHE_DTYPES, ROPE_DTYPES, Workload
 from nkilib.workload.slots import write_slots
 
 _BF16 = CACHE_DTYPES["bf16"]
+_QKV_DEVIATION = 0.75  # GPT-OSS's RoPE multiplies Q and K by 1.35
 _QKV_BIAS_DEVIATION = 0.05  # enough to show when dropped, too little to hide wrong attention
 _OP_BIAS_DEVIATION = 0.02
-_SINK_RANGE = (1.0, 6.0)  # takes from under 1% to about 40% of a full window's weight
+_SINK_RANGE = (-3.0, 0.0)  # added to log(keys seen): 3% to 40% of a full window's weight
 _K_SCALE, _V_SCALE = 0.05, 0.03  # unequal, not powers of two, and far from clamping
 _SPARE_BLOCKS = 2
 
@@ -65,11 +66,12 @@ def _assemble(w: Workload, fill: _Fill, rng: np.random.Generator) -> dict[str, A
     k_shape = (blocks, w.kv_heads, w.block_size // 2, w.d_head, 2) if w.fp8 else v_shape
     positions = np.add.outer(w.priors, np.arange(w.tokens))
     cos, sin = GPT_OSS_ROPE.tables(positions, w.d_head, ROPE_DTYPES[w.rope_dtype])
-    sink = rng.uniform(*_SINK_RANGE, (w.batch, w.q_heads)).astype(np.float32)
+    keys_seen = np.minimum(positions[:, -1:] + 1, w.window or np.inf)
+    sink = (np.log(keys_seen) + rng.uniform(*_SINK_RANGE, (w.batch, w.q_heads))).astype(np.float32)
     q_columns = w.q_heads * w.d_head
     return {
         "hidden_states": fill((w.batch, w.tokens, w.hidden), 1.0),
-        "qkv_weight": fill((w.hidden, w.qkv_columns), w.hidden**-0.5),
+        "qkv_weight": fill((w.hidden, w.qkv_columns), _QKV_DEVIATION * w.hidden**-0.5),
         "op_weight": fill((q_columns, w.hidden), q_columns**-0.5),
         "k_cache": np.zeros(k_shape, CACHE_DTYPES[w.cache_dtype]),
         "v_cache": np.zeros(v_shape, CACHE_DTYPES[w.cache_dtype]),

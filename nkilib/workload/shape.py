@@ -56,7 +56,7 @@ class Workload:
         self._require(
             "prior", len(self.priors) == self.batch, f"one number, or {self.batch} (the batch)"
         )
-        self._require("prior", min(self.priors) >= 0, "at least 0")
+        self._require("prior", 0 <= min(self.priors) <= max(self.priors) < 2**31, "0 to 2**31 - 1")
         self._require(
             "table_width", self.width >= self._blocks_needed, f"at least {self._blocks_needed}"
         )
