@@ -1,0 +1,162 @@
+"""How `swa_fused_cte` reads and writes the paged cache."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from kernel_cases.support import each_workload, verify_cte
+from nkilib.experimental.attention import swa_fused_cte
+from nkilib.reference import attention_block, read_cache
+from nkilib.workload import (
+    CACHE_DTYPES,
+    OUTPUT_LIMIT,
+    Workload,
+    build_arguments,
+    chunk_arguments,
+)
+
+SMALL = Workload(tokens=140, hidden=64, q_heads=2, kv_heads=1, block_size=32, prior=165)
+
+both_layouts = pytest.mark.parametrize("cache_dtype", ["bf16", "e4m3"])
+
+
+@pytest.mark.parametrize("cache_dtype", CACHE_DTYPES)
+def test_every_cache_dtype(launcher, cache_dtype):
+    verify_cte(launcher, replace(SMALL, kv_heads=2, cache_dtype=cache_dtype))
+
+
+@pytest.mark.parametrize(
+    ("cache_dtype", "largest", "largest_on_trn3"),
+    [("e4m3", 240, 240), ("e4m3fn", 240, 448), ("e5m2", 57344, 57344)],
+)
+def test_quantizing_clamps_by_target(launcher, cache_dtype, largest, largest_on_trn3):
+    limit = largest_on_trn3 if launcher.target.name == "trn3" else largest
+    arguments = build_arguments(replace(SMALL, cache_dtype=cache_dtype, prior=0))
+    arguments["k_scale"][:], arguments["v_scale"][:] = 1.1 / limit, 0.6 / limit
+    verify_cte(launcher, arguments)  # the output too: new tokens meet each other unclamped
+    for name in ("k_cache", "v_cache"):
+        codes = read_cache(arguments[name], arguments["block_tables"][0], np.arange(SMALL.tokens))
+        assert (codes.min(), codes.max()) == (-limit, limit)
+
+
+def test_the_largest_e4m3fn_codes_are_read_back(launcher):
+    """On trn3 the first chunk stores codes past 240, which the other e4m3 reads as NaN."""
+    arguments = build_arguments(replace(SMALL, cache_dtype="e4m3fn", prior=0))
+    arguments["k_scale"][:], arguments["v_scale"][:] = 0.005, 0.003
+    for start, stop in ((0, 100), (100, 140)):
+        verify_cte(launcher, chunk_arguments(arguments, start, stop))
+
+
+@each_workload(
+    {"stale_entries": True, "table_width": 20},
+    {"stale_entries": True, "table_width": 20, "window": 7, "cache_dtype": "e4m3"},
+    {"table_width": 700, "cache_dtype": "e4m3"},
+    {"unused_byte": 0x70},  # large and finite
+    {"unused_byte": 0x78, "cache_dtype": "e4m3"},  # infinity
+    {"unused_byte": 0xFC, "cache_dtype": "e5m2"},  # minus infinity
+    {"unused_byte": 0x7E, "cache_dtype": "e4m3fn"},  # 448, which is NaN before trn3
+    tokens=40,
+    hidden=64,
+    q_heads=2,
+    block_size=32,
+    prior=201,
+)
+def test_what_no_query_sees_can_be_anything(launcher, workload):
+    verify_cte(launcher, workload)
+
+
+@both_layouts
+def test_stale_entries_may_name_another_sequences_blocks(launcher, cache_dtype):
+    workload = replace(
+        SMALL, batch=2, prior=(165, 70), window=20, table_width=12, cache_dtype=cache_dtype
+    )
+    arguments = build_arguments(workload)
+    tables = arguments["block_tables"]
+    live = [table[table >= 0] for table in tables]
+    for table, others in zip(tables, reversed(live), strict=True):
+        table[table < 0] = np.resize(others, (table < 0).sum())
+    verify_cte(launcher, arguments)
+
+
+@each_workload(
+    {"tokens": 1, "prior": 0, "block_size": 16},
+    {"tokens": 16, "prior": 0, "block_size": 16, "cache_dtype": "e4m3"},
+    {"tokens": 3, "prior": 61, "block_size": 32, "cache_dtype": "e4m3"},
+    {"tokens": 129, "prior": 127, "block_size": 16},
+    {"tokens": 257, "prior": 127, "block_size": 128, "cache_dtype": "e4m3"},
+    hidden=64,
+    q_heads=2,
+)
+def test_a_sequence_may_end_on_the_tables_last_slot(launcher, workload):
+    verify_cte(launcher, workload)
+
+
+@both_layouts
+def test_one_block_for_each_sequence(launcher, cache_dtype):
+    """NxD Inference's contiguous cache, [B, Hkv, length, d], filled to its last slot."""
+    workload = replace(SMALL, batch=2, prior=(500, 3), block_size=640, cache_dtype=cache_dtype)
+    arguments = build_arguments(workload)
+    for name in ("k_cache", "v_cache"):
+        arguments[name] = arguments[name][arguments["block_tables"][:, 0]]
+    arguments["block_tables"] = np.array([[0], [1]], np.int32)
+    verify_cte(launcher, arguments)
+
+
+@pytest.mark.parametrize("entry", [2, 5, 8], ids=["prior", "both", "new"])
+def test_block_zero_is_a_real_block(launcher, entry):
+    arguments = build_arguments(replace(SMALL, cache_dtype="e4m3"))
+    table = arguments["block_tables"][0]
+    block = table[entry]
+    for name in ("k_cache", "v_cache"):
+        arguments[name][[0, block]] = arguments[name][[block, 0]]
+    table[table == 0] = block
+    table[entry] = 0
+    verify_cte(launcher, arguments)
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("prior", "entries"),
+    [(165, [6, 9]), (160, [5, 6, 7, 8, 9]), (0, [0, 1, 2, 3, 4])],
+    ids=["some", "all-new", "whole-table"],
+)
+def test_writes_to_no_block_are_dropped(launcher, cache_dtype, prior, entries):
+    """The dropped tokens still attend to each other."""
+    arguments = build_arguments(replace(SMALL, prior=prior, cache_dtype=cache_dtype))
+    arguments["block_tables"][0, entries] = -1
+    verify_cte(launcher, arguments)
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("tokens", "prior", "first_entry"),
+    [(128, 128, 4), (640, 128, 20), (640, 128, 4), (300, 133, 10)],
+    ids=["short", "tail", "head", "odd"],
+)
+def test_the_prior_is_read_before_it_is_overwritten(
+    launcher, cache_dtype, tokens, prior, first_entry
+):
+    """New tokens go to the prior window's blocks. On two cores, the other core writes the tail."""
+    workload = replace(SMALL, tokens=tokens, prior=prior, cache_dtype=cache_dtype)
+    arguments = build_arguments(workload)
+    table = arguments["block_tables"][0]
+    table[first_entry : first_entry + 4] = table[:4]
+    verify_cte(launcher, arguments)
+
+
+def test_chunks_match_the_whole_prompt(launcher):
+    arguments = build_arguments(replace(SMALL, tokens=400, prior=0))
+    whole = attention_block(**arguments).output
+    for start, stop in pairwise((0, 1, 130, 257, 258, 400)):
+        output, _, _ = launcher(swa_fused_cte, **chunk_arguments(arguments, start, stop))
+        wanted = whole[:, start:stop]
+        error = np.linalg.norm(output.astype(np.float64) - wanted, axis=-1)
+        assert (error <= OUTPUT_LIMIT * np.linalg.norm(wanted, axis=-1)).all()
+
+
+def test_each_chunk_reads_the_fp8_that_the_last_one_stored(launcher):
+    arguments = build_arguments(replace(SMALL, tokens=300, prior=0, cache_dtype="e4m3"))
+    for start, stop in pairwise((0, 33, 34, 35, 164, 300)):
+        verify_cte(launcher, chunk_arguments(arguments, start, stop))

@@ -1,0 +1,77 @@
+"""Sinks, the scale and extreme logits in `swa_fused_cte`, and proof that these tests can fail."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kernel_cases.support import verify_cte
+from nkilib.experimental.attention import swa_fused_cte
+from nkilib.workload import MismatchError, Workload, build_arguments, verify
+
+SOFTMAX = Workload(tokens=200, hidden=64, q_heads=4, kv_heads=1, op_bias=False)
+
+
+@pytest.mark.parametrize(
+    "sinks",
+    [[-np.inf] * 4, [-np.inf, 3, -1e4, 0], [25, 24, 26, 25], [1e4, 200, 2, 5]],
+    ids=["none", "some", "dominant", "overflowing"],
+)
+def test_sinks(launcher, sinks):
+    arguments = build_arguments(replace(SOFTMAX, prior=3))
+    arguments["sink"][:] = sinks
+    verify_cte(launcher, arguments)
+
+
+@pytest.mark.parametrize("scale", [0.01, 0.17])
+def test_the_scale_multiplies_the_logits_but_not_the_sink(launcher, scale):
+    verify_cte(launcher, {**build_arguments(replace(SOFTMAX, prior=130)), "scale": scale})
+
+
+def plant_in_first_element(arguments, q, k, cos):
+    """Make element 0 of every Q head `q * cos` and of K `k * cos`, exactly, for each token.
+
+    Random logits of 1e4 would differ from the reference by rounding alone; these do not.
+    """
+    d, heads = SOFTMAX.d_head, SOFTMAX.q_heads
+    pairs = slice(0, (heads + 1) * d, d // 2)
+    arguments["qkv_weight"][:, pairs] = arguments["qkv_bias"][:, pairs] = 0
+    arguments["qkv_bias"][0, : heads * d : d] = q
+    arguments["qkv_bias"][0, heads * d] = k
+    arguments["cos_cache"][..., :: d // 2] = np.reshape(cos, (-1, 1))
+    arguments["sin_cache"][..., :: d // 2] = 0
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_logits_that_share_an_offset_of_1e4(launcher, sign):
+    arguments = build_arguments(SOFTMAX)
+    plant_in_first_element(arguments, q=sign * 256, k=320, cos=1)
+    arguments["sink"] += sign * 256 * 320 * arguments["scale"]
+    verify_cte(launcher, arguments)
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["future", "past"])
+def test_masked_logits_far_above_the_visible_ones(launcher, sign):
+    """Logits grow by over 1e4 towards keys that the mask hides, which must not set the maximum."""
+    arguments = build_arguments(replace(SOFTMAX, sink=False))
+    plant_in_first_element(arguments, q=sign * 4, k=4, cos=np.arange(1, SOFTMAX.tokens + 1))
+    verify_cte(launcher, arguments)
+
+
+@pytest.mark.parametrize(
+    ("window", "mistake"),
+    [
+        (128, lambda given: {"sliding_window": 127}),
+        (127, lambda given: {"sliding_window": 128}),
+        (128, lambda given: {"sink": None}),
+        (128, lambda given: {"k_scale": given["v_scale"], "v_scale": given["k_scale"]}),
+    ],
+    ids=["window-short", "window-long", "sink-dropped", "scales-swapped"],
+)
+def test_the_verifier_sees_a_mistake(launcher, window, mistake):
+    def mistaken_kernel(**given):
+        return launcher(swa_fused_cte, **{**given, **mistake(given)})
+
+    workload = replace(SOFTMAX, tokens=100, prior=100, window=window, cache_dtype="e4m3")
+    with pytest.raises(MismatchError, match="output of sequence 0"):
+        verify(mistaken_kernel, build_arguments(workload), launcher.target)
