@@ -1,0 +1,65 @@
+"""`nkilib run`, at a small shape."""
+
+import re
+
+import pytest
+
+from nkilib.cli import run
+from nkilib.cli.main import main
+
+SMALL = ["run", "--tokens", "150", "--hidden", "64", "--q-heads", "2", "--kv-heads", "1"]
+
+
+@pytest.fixture(autouse=True)
+def no_chosen_chip_or_back_end(monkeypatch):
+    for name in ("NKI_SIMULATOR", "NEURON_PLATFORM_TARGET_OVERRIDE", "NEURON_LOGICAL_NC_CONFIG"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "chip", "second_chunk"),
+    [
+        ([], "trn1, one core", "75 new tokens after 75 cached"),
+        (["--target", "trn2", "--batch", "2", "--prior", "5,131"], "trn2, two cores", "80, 206"),
+    ],
+)
+def test_prints_the_error_time_and_loads_of_two_chunks(capsys, flags, chip, second_chunk):
+    assert main([*SMALL, *flags]) == 0
+    text = capsys.readouterr().out
+    assert chip in text and second_chunk in text and "Passed" in text
+    errors = [float(error) for error in re.findall(r"error +([\d.]+)%", text)]
+    assert len(errors) == 2 and all(0 < error < 2 for error in errors)
+    assert len(re.findall(r"modelled time +\d+ us", text)) == 2
+    assert len(re.findall(r"tensor \d+%, vector \d+%, scalar \d+%, gpsimd \d+%, dma", text)) == 2
+
+
+def test_a_wrong_result_fails_the_command(capsys, monkeypatch):
+    trace_kernel = run.trace_kernel
+
+    def without_the_sink(kernel, args, kwargs, **options):
+        return trace_kernel(kernel, args, {**kwargs, "sink": None}, **options)
+
+    monkeypatch.setattr(run, "trace_kernel", without_the_sink)
+    assert main(SMALL) == 1
+    text = capsys.readouterr().out
+    assert "WRONG: output" in text and "FAILED" in text and "Passed" not in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--chunks", "0"], "--chunks is 0"),
+        (["--chunks", "151"], "--chunks is 151"),
+        (["--target", "trn9"], "trn9"),
+        (["--cores", "2"], "cores is 2"),
+        (["--tokens", "-1"], "tokens is -1"),
+        (["--prior", "1,2"], "prior is (1, 2)"),
+        (["--prior", str(2**31)], "prior is"),
+        (["--tokens", str(10**9)], "GB"),
+        (["--d-head", "7"], "d_head"),
+    ],
+)
+def test_a_bad_flag_is_one_clear_line(capsys, flags, message):
+    assert main([*SMALL, *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
