@@ -26,7 +26,7 @@ class ReplicaGroup(NKIObject):
         self.value = value
 
 
-def refusing(name: str) -> Callable[..., NoReturn]:
+def _refusing(name: str) -> Callable[..., NoReturn]:
     """A documented function that the simulator lacks."""
 
     def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -37,5 +37,5 @@ def refusing(name: str) -> Callable[..., NoReturn]:
 
 
 def exports() -> dict[str, Any]:
-    functions = {name: refusing(f"nki.collectives.{name}") for name in _OPERATIONS}
+    functions = {name: _refusing(f"nki.collectives.{name}") for name in _OPERATIONS}
     return {"ReplicaGroup": ReplicaGroup, **functions}

@@ -91,7 +91,7 @@ class Core:
         self._check_read(operand, None)
         if self._is_unknown(operand):
             raise ValuesNeeded
-        return operand.load_integers()
+        return operand.load_integers() if operand.dtype in dtypes.INTEGERS else operand.load_bits()
 
     def issue(
         self,
@@ -128,6 +128,8 @@ class Core:
             read_accesses.append(index.access if isinstance(index, Operand) else index._access)
         if label:
             self.claim_name(label)
+        if self.in_no_reorder:
+            detail = {**(detail or {}), "no_reorder": True}
         self.instructions.append(
             Instruction(
                 name, engine, tuple(read_accesses), tuple(write_accesses), source, detail or {}
@@ -192,12 +194,12 @@ class Core:
             self._check_scope(operand)
         if not computed:
             storage.skipped = True
-        elif storage.skipped and operand.is_whole and operand.index is None:
+        elif storage.skipped and operand.is_whole:
             storage.skipped = False
         if storage.history is not None:
             self._note_hbm_write(operand, source)
         elif not storage.complete and self.strict:
-            if operand.is_whole and operand.index is None and operand._region is None:
+            if operand.is_whole:
                 storage.complete = True
             else:
                 storage.written = written = storage.written or Coverage()

@@ -148,6 +148,12 @@ def _vector(core: Core, view: NkiTensor, indirection: Indirection, skip: bool) -
     return _mark_indirect(operand, index)
 
 
+def snake_order(tile: np.ndarray, group: int = 16) -> np.ndarray:
+    """One list for each group of partitions, in which item i is tile[i % group, i // group]."""
+    groups = tile.reshape(-1, group, tile.shape[1])
+    return groups.transpose(0, 2, 1).reshape(len(groups), -1)
+
+
 def _columns(core: Core, view: NkiTensor, indirection: Indirection, group: int) -> Operand:
     index = _index_tile(indirection.index, "G4", dtypes.INT32 | {"uint16"})
     partitions, count = view.shape
@@ -157,9 +163,7 @@ def _columns(core: Core, view: NkiTensor, indirection: Indirection, group: int) 
             f"{count} offsets for each group of {group} of {partitions} partitions cannot come "
             f"from {index}",
         )
-    # Within a group of partitions, offset i is index[i % group, i // group].
-    snakes = core.values_of(index).reshape(-1, group, index.free).transpose(0, 2, 1)
-    columns = snakes.reshape(len(snakes), -1)[:, :count].repeat(group, axis=0)
+    columns = snake_order(core.values_of(index), group)[:, :count].repeat(group, axis=0)
     if columns.min() < 0 or columns.max() >= indirection.limit:
         raise violation("D6", f"an offset is outside the tile's {indirection.limit} elements")
     operand = Columns(view, view.offset)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -91,11 +92,22 @@ class Operand:
             )
         return self._region
 
+    def only_partitions(self, used: np.ndarray) -> Operand:
+        """This on-chip operand, for an instruction that touches only the flagged partitions."""
+        if used.all():
+            return self
+        flags = int.from_bytes(np.packbits(used, bitorder="little").tobytes(), "little")
+        part = copy.copy(self)
+        part._region = (flags << self.start, self.region[1])
+        return part
+
     @property
     def is_whole(self) -> bool:
         buffer = self.access.buffer
         return (
             self.layout.dense
+            and self.index is None
+            and (self._region is None or self._region[0].bit_count() == self.partitions)
             and self.partitions == buffer.partitions
             and self.free * self.access.itemsize == buffer.partition_bytes
         )

@@ -1,5 +1,6 @@
 """The operators that instructions take as `op`, with their float32 definitions."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,12 @@ class Operator:
 
     def __repr__(self) -> str:
         return f"nl.{self.name}"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        inputs = [inspect.Parameter(name, kind) for name in ("x", "y")[: self.inputs]]
+        return inspect.Signature([*inputs, inspect.Parameter("dtype", kind, default=None)])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from nkilib.sim.language import maths  # which is built on instructions that take operators

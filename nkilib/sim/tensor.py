@@ -227,9 +227,9 @@ class NkiTensor(NKIObject):
         return Indirection(kind, index, self.strides[dim], self.shape[dim])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from nkilib.sim.language.maths import assign  # which is itself built on tensors
+        from nkilib.sim.language.maths import _assign  # which is itself built on tensors
 
-        assign(self[key], value)
+        _assign(self[key], value)
 
     def slice(self, dim: int, start: int, end: int, step: int = 1) -> NkiTensor:
         return self[(builtins.slice(None),) * self._dim(dim) + (builtins.slice(start, end, step),)]

@@ -1,6 +1,5 @@
 """`nki.isa`. Each instruction checks its operands, records itself, then computes."""
 
-from nkilib.sim.collectives import refusing
 from nkilib.sim.constants import (
     dge_mode,
     dma_engine,
@@ -32,7 +31,10 @@ from nkilib.sim.isa.elementwise import (
     tensor_scalar,
     tensor_tensor,
 )
+from nkilib.sim.isa.gather import local_gather, nc_n_gather, nc_stream_shuffle
 from nkilib.sim.isa.matmul import nc_matmul, nc_transpose
+from nkilib.sim.isa.mx import nc_matmul_mx, quantize_mx
+from nkilib.sim.isa.random import dropout, rand2, rand_get_state, rand_set_state, rng, set_rng_seed
 from nkilib.sim.isa.reduce import (
     bn_aggr,
     bn_stats,
@@ -42,6 +44,14 @@ from nkilib.sim.isa.reduce import (
     tensor_scalar_reduce,
     tensor_tensor_scan,
 )
+from nkilib.sim.isa.search import (
+    max8,
+    nc_find_index8,
+    nc_match_replace8,
+    nonzero_with_count,
+    sequence_bounds,
+    topk,
+)
 from nkilib.sim.isa.select import (
     affine_select,
     iota,
@@ -50,9 +60,6 @@ from nkilib.sim.isa.select import (
     tensor_copy_predicated,
 )
 from nkilib.sim.registers import VirtualRegister
-
-nc_matmul_mx = refusing("nki.isa.nc_matmul_mx")
-quantize_mx = refusing("nki.isa.quantize_mx")
 
 tensor_engine = engine.tensor
 vector_engine = engine.vector
@@ -76,20 +83,31 @@ __all__ = [
     "dma_copy",
     "dma_engine",
     "dma_transpose",
+    "dropout",
     "engine",
     "exponential",
     "get_nc_sub_version",
     "get_nc_version",
     "gpsimd_engine",
     "iota",
+    "local_gather",
     "matmul_perf_mode",
+    "max8",
     "memset",
+    "nc_find_index8",
+    "nc_match_replace8",
     "nc_matmul",
     "nc_matmul_mx",
+    "nc_n_gather",
+    "nc_stream_shuffle",
     "nc_transpose",
     "nc_version",
+    "nonzero_with_count",
     "oob_mode",
     "quantize_mx",
+    "rand2",
+    "rand_get_state",
+    "rand_set_state",
     "range_select",
     "reciprocal",
     "reduce_cmd",
@@ -97,10 +115,13 @@ __all__ = [
     "register_load",
     "register_move",
     "register_store",
+    "rng",
     "scalar_engine",
     "scalar_tensor_tensor",
     "select_reduce",
     "sendrecv",
+    "sequence_bounds",
+    "set_rng_seed",
     "tensor_copy",
     "tensor_copy_predicated",
     "tensor_engine",
@@ -111,6 +132,7 @@ __all__ = [
     "tensor_scalar_reduce",
     "tensor_tensor",
     "tensor_tensor_scan",
+    "topk",
     "unknown_engine",
     "vector_engine",
 ]

@@ -77,18 +77,6 @@ def _check_unique(rows: Operand, rule_broken: Any) -> None:
         raise rule_broken("D4", "a scatter names one row twice, so the outcome is undefined")
 
 
-def _only_rows(operand: Operand, view: NkiTensor, valid: np.ndarray) -> Operand:
-    """The destination of a gather that skips, which writes only some of its partitions."""
-    if operand.space != "sbuf" or operand.index is not None or valid.all():
-        return operand
-    partial = Operand(view, view.offset)
-    if len(valid) != partial.partitions:
-        valid = np.full(partial.partitions, valid.any())
-    written = int.from_bytes(np.packbits(valid, bitorder="little").tobytes(), "little")
-    partial._region = (written << partial.start, partial.region[1])
-    return partial
-
-
 def _read(src: Operand, valid: np.ndarray | None) -> np.ndarray:
     """The bit patterns of `src`, or of the rows of it that are marked valid."""
     if isinstance(src, Rows):
@@ -147,8 +135,8 @@ def dma_copy(
         if core.strict:
             _check_unique(target, strict_violation)
         valid = _valid_rows(target, source)
-        if valid is not None:
-            target = _only_rows(target, dst, valid)
+        if valid is not None and target.space == "sbuf" and len(valid) == target.partitions:
+            target = target.only_partitions(valid)
     elif skip:
         raise violation("D6", "oob_mode.skip needs a scalar_offset or vector_offset")
     step = core.issue("dma_copy", "dma", (target,), (source,), detail, name)

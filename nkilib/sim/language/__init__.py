@@ -5,7 +5,7 @@ from typing import Any
 
 from nkilib.sim import dtypes
 from nkilib.sim.constants import MemoryRegion, NKIObject
-from nkilib.sim.language import allocation, program
+from nkilib.sim.language import allocation, maths, program
 from nkilib.sim.operators import OPERATORS
 from nkilib.sim.tensor import NkiTensor
 
@@ -14,12 +14,13 @@ def exports() -> dict[str, Any]:
     """The module's contents. Many of its names are Python built-ins, so they are not globals."""
     functions = {
         name: value
-        for module in (allocation, program)
+        for module in (allocation, maths, program)
         for name, value in vars(module).items()
         if isinstance(value, FunctionType)
         and value.__module__ == module.__name__
         and name[0] != "_"
     }
+    del functions["unary"], functions["binary"]  # reached by calling an operator
     return {
         **functions,
         **OPERATORS,
