@@ -221,3 +221,38 @@ def test_nothing_overlaps_across_a_dynamic_loop_iteration():
     head = Instruction("loop_iteration", "sync", (), (), ("kernel.py", 1))
     before, _, after = steps(copy(tile(512), tile(512)), head, matmul())
     assert after.start_ns >= before.done_ns + 500
+
+
+def test_no_reorder_keeps_an_instruction_in_its_place():
+    late = tile(16384)
+    pinned = copy(tile(8), tile(8), no_reorder=True)
+    _, blocked, after = steps(load(late), copy(tile(8), late), pinned)
+    assert after.start_ns >= blocked.end_ns
+
+
+def test_reordering_adds_no_table_switch():
+    late = tile(16384)
+    program = [load(late), activation(tile(8), tile(8), "exp"), activation(tile(8), late, "exp")]
+    *_, last_exp, sigmoid = steps(*program, activation(tile(8), tile(8), "sigmoid"))
+    assert sigmoid.start_ns >= last_exp.end_ns
+
+
+PSUM_TILES = st.tuples(st.integers(1, 3), st.integers(0, 3), st.booleans())
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(PSUM_TILES, min_size=1, max_size=24))
+def test_reordering_never_holds_more_than_eight_banks_or_deadlocks(tiles):
+    program, live, uses = [], [], []
+    for banks, keep, is_late in tiles:
+        while len(live) > keep or banks + sum(use[0] for use in live) > 8:
+            program.append(live.pop(0)[2])
+        result, moving = psum(512 * banks), tile(512, "bfloat16")
+        program += [load(moving)] if is_late else []
+        program.append(matmul(result, moving))
+        live.append((banks, program[-1], copy(tile(512 * banks), result)))
+        uses.append(live[-1])
+    profile = run([*program, *(use[2] for use in live)])
+    held = [(n, step(profile, a).start_ns, step(profile, b).end_ns) for n, a, b in uses]
+    for _, moment, _ in held:
+        assert sum(banks for banks, start, end in held if start <= moment < end) <= 8

@@ -1,4 +1,4 @@
-"""Three published attention kernels. None scales its scores, which costs nothing on a chip."""
+"""Published attention kernels. None scales its scores, which costs nothing on a chip."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ from validation.timing.tiles import (
     load,
     part,
     product,
+    psum,
     reduced,
     sbuf,
     transposed,
@@ -101,6 +102,38 @@ def through_hbm(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         pairs = [(load(weights_t[j, i]), load(values_t[part(j), :])) for j in tiles]
         result = product([pair[0] for pair in pairs], [pair[1] for pair in pairs])
         nisa.dma_copy(dst=out[part(i), :], src=evict(result, nl.float32))
+    return out
+
+
+@nki.jit
+def tile_by_tile(q: Tensor, k: Tensor, v: Tensor, own_maximum: bool) -> Tensor:
+    """As `through_hbm`, fused: each 128 keys go through exp, transpose and PV in turn.
+
+    Without `own_maximum`, every query tile is shifted by the maxima of the first.
+    """
+    tiles, banks = range(q.shape[1] // TILE), range(q.shape[1] // BANK)
+    out, queries, keys = hbm((q.shape[1], TILE)), load(q), load(k)
+    values = [_scalar_copy(transposed(load(v[:, part(j)])), nl.bfloat16) for j in tiles]
+    for i in tiles:
+        query, kept = queries[:, part(i)], []
+        if own_maximum or i == 0:
+            maxima = sbuf((TILE, len(banks)))
+            for j in banks:
+                raw = product([query], [keys[:, part(j, BANK)]])
+                nisa.tensor_reduce(dst=maxima[:, j : j + 1], op=nl.maximum, data=raw, axis=1)
+                kept += [evict(raw, nl.bfloat16)] if own_maximum else []
+            minus_max = reduced(nl.maximum, maxima, negate=True)
+        result, sums = psum((TILE, TILE)), sbuf((TILE, len(tiles)))
+        for j in tiles:
+            bank, within = divmod(j, BANK // TILE)
+            if within == 0:
+                scores = kept[bank] if kept else product([query], [keys[:, part(bank, BANK)]])
+            weights = sbuf((TILE, TILE), nl.bfloat16)
+            nisa.activation(dst=weights, op=nl.exp, data=scores[:, part(within)], bias=minus_max)
+            nisa.tensor_reduce(dst=sums[:, j : j + 1], op=nl.add, data=weights, axis=1)
+            weights_t = _scalar_copy(transposed(weights), nl.bfloat16)
+            nisa.nc_matmul(dst=result, stationary=weights_t, moving=values[j], accumulate=j > 0)
+        nisa.dma_copy(dst=out[part(i), :], src=divided(result, reduced(nl.add, sums)))
     return out
 
 

@@ -41,7 +41,7 @@ class Result:
 
     def __str__(self) -> str:
         row = self.row
-        use = "fitted" if row.fitted else "held out" if row.held_out else "check"
+        use = "fitted" if row.fitted else "held out"
         digits = 1 if row.measured < 1000 else 0
         cells = [
             *(row.name, row.what, row.target, row.bound, row.source, use),
@@ -56,8 +56,8 @@ def model(row: Row, *, quick: bool = False) -> Result:
     """Model one row. `quick` runs a part of a long outer loop and scales the time up."""
     shrink = row.shrink if quick else 1
     kernel, args = row.launch(shrink=shrink) if shrink > 1 else row.launch()
-    trace = trace_kernel(kernel, args, {}, target=row.target, compute=False)[1]
     chip = get_chip(row.target)
+    trace = trace_kernel(kernel, args, {}, target=chip.target, compute=False)[1]
     figures = [row.figure(replay(trace, variant)) for variant in (chip, chip.in_order())]
     repeated_launches_us = (shrink - 1) * chip.launch_ns / 1000
     return Result(row, *(shrink * figure - repeated_launches_us for figure in figures))
@@ -84,8 +84,8 @@ def failures(results: list[Result]) -> list[str]:
     broken = []
     for result in results:
         row = result.row
-        is_gated = row.bound == "tensor" or (row.target == "trn1" and row.bound != "dma")
-        if result.is_miss and is_gated and not row.held_out:
+        is_required = row.bound == "tensor" or (row.target == "trn1" and row.bound != "dma")
+        if result.is_miss and is_required and row.gated:
             broken.append(f"row {row.name} is off by {result.error:+.0%}; limit {result.limit:.0%}")
     trn2 = [result for result in results if result.row.target == "trn2"]
     if trn2 and _median_error(trn2) > MEDIAN_LIMIT:

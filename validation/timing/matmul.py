@@ -28,17 +28,20 @@ def _column(matrix: Tensor, index: int, width: int, tiles: range) -> list[Tensor
 
 @nki.jit
 def hoisted(left: Tensor, right: Tensor, block: int) -> Tensor:
-    """Whole columns of tiles are loaded once for `block` x `block` output tiles."""
+    """Whole columns of tiles are loaded once for `block` x `block` output tiles.
+
+    The source loads `block` right columns before using any, which in fp32 is more than SBUF
+    holds. Taking them one at a time gives the same loads and multiplies.
+    """
     out = hbm((left.shape[1], right.shape[1]), left.dtype)
     depth = range(left.shape[0] // TILE)
     for first_m in range(0, left.shape[1] // TILE, block):
         lefts = {m: _column(left, m, TILE, depth) for m in range(first_m, first_m + block)}
-        for first_n in range(0, right.shape[1] // BANK, block):
-            rights = {n: _column(right, n, BANK, depth) for n in range(first_n, first_n + block)}
+        for n in range(right.shape[1] // BANK):
+            moving = _column(right, n, BANK, depth)
             for m, stationary in lefts.items():
-                for n, moving in rights.items():
-                    result = evict(product(stationary, moving), out.dtype)
-                    nisa.dma_copy(dst=out[part(m), part(n, BANK)], src=result)
+                result = evict(product(stationary, moving), out.dtype)
+                nisa.dma_copy(dst=out[part(m), part(n, BANK)], src=result)
     return out
 
 

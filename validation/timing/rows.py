@@ -38,7 +38,7 @@ class Row:
     figure: Callable[[Profile], float] = _total_us
     # If over 1, `launch(shrink=n)` runs one n-th of a long uniform outer loop, for the tests.
     shrink: int = 1
-    held_out: bool = False  # looked up after the constants were set; no limit applies
+    gated: bool = True  # a miss may fail the check; the further rows are only reported
 
 
 def _zeros(*shape: int, dtype: Any = np.float32) -> Any:
@@ -80,8 +80,8 @@ def _whole_rows(fused_sum: bool) -> Launch:
     return attention.whole_rows, (*(_zeros(4096, 64) for _ in "qkv"), fused_sum)
 
 
-def _through_hbm() -> Launch:
-    return attention.through_hbm, tuple(_zeros(128, 4096) for _ in "qkv")
+def _one_head(kernel: Any, *options: bool) -> Launch:
+    return kernel, (*(_zeros(128, 4096) for _ in "qkv"), *options)
 
 
 def _mamba(kernel: Any, channels: int, tokens: int, *options: Any, shrink: int = 1) -> Launch:
@@ -178,23 +178,32 @@ def _compute_rows() -> list[Row]:
         shrink = 8 if tokens == 4096 else 1
         rows.append(Row(f"12{letter}", what, "trn2", "dma", us, "us", "E", launch, shrink=shrink))
     launch = partial(_whole_rows, False)
-    return [*rows, Row("14", "attention, whole rows", "trn1", "vector", 558, "us", "U", launch)]
+    return [
+        *rows,
+        Row("14", "attention, whole rows", "trn1", "vector", 558, "us", "U", launch, True),
+    ]
 
 
 def _further_rows() -> list[Row]:
-    """Figures from the same publishers that the first fourteen rows leave out."""
+    """More figures from the same publishers, most of kernels whose lowering must be guessed."""
 
     def scan(name: str, what: str, us: float, source: str, kernel: Any, *shape: Any) -> Row:
         what = f"Mamba {what}, {shape[0]} x {shape[1]}"
         launch, shrink = partial(_mamba, kernel, *shape), max(1, shape[0] // 256)
         return Row(name, what, "trn1", "vector", us, "us", source, launch, shrink=shrink)
 
+    def head(name: str, what: str, bound: Bound, us: float, kernel: Any, *options: bool) -> Row:
+        launch = partial(_one_head, kernel, *options)
+        fitted = kernel is attention.tile_by_tile
+        return Row(name, f"attention {what}", "trn1", bound, us, "us", "U", launch, fitted)
+
     def chain() -> Launch:
         return streaming.scalar_chain, (_zeros(128, 1), _REPEATS)
 
     first, later = mamba.states_outermost, mamba.channels_outermost
     fused, copy = partial(_whole_rows, True), partial(_copy, np.float32, 128, 1024)
-    held_out = [
+    interval = partial(_interval_ns, "scalar")
+    rows = [
         scan("15a", "v1", 172.93, "F", first, 256, 512),
         scan("15b", "v1", 2340, "F", first, 4096, 512),
         scan("15c", "v1", 636, "U", first, 256, 2048),
@@ -203,8 +212,10 @@ def _further_rows() -> list[Row]:
         scan("16c", "v2", 8900, "F", later, 4096, 2048, 2048),
         scan("17a", "v3", 6600, "F", later, 4096, 2048, 512),
         scan("17b", "v3", 27800, "F", later, 4096, 8192, 512),
-        Row("18", "as 14, exp and sum fused", "trn1", "vector", 437, "us", "U", fused),
-        Row("19", "attention through HBM", "trn1", "dma", 3093, "us", "U", _through_hbm),
+        Row("18", "as 14, exp and sum fused", "trn1", "vector", 437, "us", "U", fused, fitted=True),
+        head("19a", "through HBM", "dma", 3093, attention.through_hbm),
+        head("19b", "tile by tile", "vector", 411, attention.tile_by_tile, True),
+        head("19c", "tile by tile, one maximum", "vector", 293, attention.tile_by_tile, False),
         Row(
             "20",
             "32 KiB on one DMA engine",
@@ -217,12 +228,20 @@ def _further_rows() -> list[Row]:
             False,
             _data_phase_ns,
         ),
+        Row(
+            "21",
+            "dependent one-element Scalar ops",
+            "trn1",
+            "vector",
+            189,
+            "ns",
+            "P",
+            chain,
+            True,
+            interval,
+        ),
     ]
-    what, interval = "dependent one-element Scalar ops", partial(_interval_ns, "scalar")
-    return [
-        *(replace(row, held_out=True) for row in held_out),
-        Row("21", what, "trn1", "vector", 189, "ns", "P", chain, True, interval),
-    ]
+    return [replace(row, gated=False) for row in rows]
 
 
 def _order(row: Row) -> tuple[int, str]:

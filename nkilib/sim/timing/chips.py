@@ -71,7 +71,10 @@ class Chip:
         100, DOCUMENTED, "Replaces the start-up if the instruction is tiny or feeds the next"
     )
     result_cycles: float = _constant(
-        260, ASSUMED, "End of a Vector or Scalar instruction to its result", latency=True
+        260,
+        (FITTED, ASSUMED, ASSUMED),
+        "End of a Vector or Scalar instruction to its result; row 21",
+        latency=True,
     )
     dynamic_offset_cycles: float = _constant(600, DOCUMENTED, "Least cost with a runtime offset")
     sum_readout_cycles: float = _constant(
@@ -81,7 +84,9 @@ class Chip:
         1300, _FITTED_ON_TRN2, "Loading another activation table; measured on trn2"
     )
     gpsimd_startup_cycles: float = _constant(150, DOCUMENTED, "Added to every GpSimd instruction")
-    gpsimd_cycles_per_element: float = _constant(2, ASSUMED, "But for iota and affine_select: 1")
+    gpsimd_cycles_per_element: float = _constant(
+        2, ASSUMED, "Except iota and affine_select, which take 1"
+    )
     semaphore_ns: float = _constant(100, ASSUMED, "One engine signalling another", latency=True)
 
     dma_gb_per_s: float = _constant(
@@ -116,7 +121,9 @@ class Chip:
     )
     launch_ns: float = _constant(12000, _FITTED_ON_TRN2, "Once per launch; row 6", latency=True)
     reorder_window: int = _constant(
-        16, _FITTED_ON_TRN2, "How far an engine looks ahead, in instructions; rows 5, 6, 8"
+        128,
+        (FITTED, FITTED, ASSUMED),
+        "Instructions that an engine looks ahead; rows 5, 6, 8, 14, 18, 19b, 19c",
     )
 
     def __post_init__(self) -> None:

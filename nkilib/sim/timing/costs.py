@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from functools import lru_cache
 from math import prod
 
-from nkilib.sim.timing.allocation import Placement
+from nkilib.sim.timing.banks import banks_of
 from nkilib.sim.timing.chips import Chip
 from nkilib.sim.timing.steps import Cost
 from nkilib.sim.trace import Access, Instruction
@@ -149,7 +149,7 @@ def _tiles(instruction: Instruction) -> list[Access]:
     return [access for access in operands if access.buffer.space in ("sbuf", "psum")]
 
 
-def lane_cost(instruction: Instruction, chip: Chip, placement: Placement) -> Cost:
+def lane_cost(instruction: Instruction, chip: Chip) -> Cost:
     """Vector and Scalar stream the longest operand through one lane per partition."""
     engine, generation = instruction.engine, chip.target.generation
     tiles = _tiles(instruction)
@@ -180,7 +180,7 @@ def lane_cost(instruction: Instruction, chip: Chip, placement: Placement) -> Cos
         if "sbuf" in spaces and engine == "vector":
             ports.append(_GPSIMD_PORT)
     else:
-        ports += [f"PSUM bank {bank}" for tile in tiles for bank in placement.banks(tile)]
+        ports += [bank for tile in tiles if tile.buffer.space == "psum" for bank in banks_of(tile)]
         if is_fast:
             ports.append(_GPSIMD_PORT)
     held = tuple(ports)

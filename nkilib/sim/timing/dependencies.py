@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from nkilib.sim.timing.allocation import Placement
+from nkilib.sim.liveness import LiveRanges
+from nkilib.sim.timing.allocation import previous_owners
 from nkilib.sim.timing.chips import Chip
 from nkilib.sim.timing.regions import Region, Storage
 from nkilib.sim.timing.steps import Step
@@ -16,8 +17,8 @@ _MEETINGS = ("core_barrier", "sendrecv")
 class _Hazards:
     """Read-after-write, write-after-read and write-after-write order within one core."""
 
-    def __init__(self, steps: list[Step], placement: Placement, chip: Chip) -> None:
-        self._placement = placement
+    def __init__(self, steps: list[Step], ranges: LiveRanges, chip: Chip) -> None:
+        self._previous_owners = previous_owners(ranges, chip.target.sbuf_usable_bytes)
         self._window = chip.reorder_window
         self._placed = {space: Storage(chip.target.sbuf_bytes) for space in ("sbuf", "psum")}
         self._storages: dict[Buffer, Storage] = {}
@@ -76,7 +77,7 @@ class _Hazards:
                         break
                     waits.setdefault(reader, False)
             if region.write is None:
-                for dead in self._placement.previous_owners.get(access.buffer, ()):
+                for dead in self._previous_owners.get(access.buffer, ()):
                     for user in self._users(dead):
                         waits.setdefault(user, False)
             region.write, region.reads = (index, step), []
@@ -84,25 +85,39 @@ class _Hazards:
         return waits
 
 
-def _uses_accumulator(step: Step) -> bool:
-    instruction = step.instruction
-    command = instruction.detail.get("reduce_cmd")
-    return command not in (None, "idle") or len(instruction.writes) > 1
+class _EngineState:
+    """Keeps reordering from disturbing an engine's accumulator or adding table switches."""
+
+    def __init__(self) -> None:
+        self._accumulating: dict[str, Step] = {}
+        self._table_users: list[Step] = []  # since the last switch
+
+    def waits(self, step: Step) -> list[Step]:
+        instruction, cost, earlier = step.instruction, step.cost, []
+        if instruction.detail.get("reduce_cmd", "idle") != "idle" or len(instruction.writes) > 1:
+            if previous := self._accumulating.get(cost.sequencer):
+                earlier.append(previous)
+            self._accumulating[cost.sequencer] = step
+        if cost.table:
+            if self._table_users and self._table_users[0].cost.table == cost.table:
+                earlier.append(self._table_users[0])
+                self._table_users.append(step)
+            else:
+                earlier += self._table_users
+                self._table_users = [step]
+        return earlier
 
 
-def link_core(steps: list[Step], placement: Placement, chip: Chip) -> list[tuple[Step, Waits]]:
+def link_core(steps: list[Step], ranges: LiveRanges, chip: Chip) -> list[tuple[Step, Waits]]:
     """Link one core's steps. Return those that meet the other core, with what they wait for."""
-    hazards = _Hazards(steps, placement, chip)
+    hazards, state = _Hazards(steps, ranges, chip), _EngineState()
     meetings = []
-    accumulating: dict[str, Step] = {}
     loop_head: Step | None = None
     iteration_start = 0
     for index, step in enumerate(steps):
         waits = hazards.waits(index, step)
-        if _uses_accumulator(step):
-            if previous := accumulating.get(step.cost.sequencer):
-                waits.setdefault(previous, False)
-            accumulating[step.cost.sequencer] = step
+        for earlier in state.waits(step):
+            waits.setdefault(earlier, False)
         if step.instruction.name == "loop_iteration":
             waits = dict.fromkeys(steps[iteration_start:index], False)
             loop_head, iteration_start = step, index

@@ -1,4 +1,4 @@
-"""Turns a trace into a profile: place tiles, cost instructions, link them, play them."""
+"""Turns a trace into a profile: cost instructions, link them, play them."""
 
 import gc
 from collections import Counter
@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nkilib.errors import ConfigError
+from nkilib.sim.liveness import live_ranges, peak_usage
 from nkilib.sim.run import trace_kernel
-from nkilib.sim.timing.allocation import Placement, allocate
 from nkilib.sim.timing.chips import Chip, get_chip
 from nkilib.sim.timing.costs import control_cost, gpsimd_cost, lane_cost, tensor_cost
 from nkilib.sim.timing.dependencies import link_core, link_cores
@@ -52,7 +52,7 @@ def exclusive_ns(spans: list[Span]) -> Iterator[tuple[Span, float]]:
         covered = max(covered, span.end_ns)
 
 
-def _cost(instruction: Instruction, chip: Chip, placement: Placement) -> Cost:
+def _cost(instruction: Instruction, chip: Chip) -> Cost:
     engine = instruction.engine
     if engine == "sync" or instruction.name.startswith("register_"):
         return control_cost(instruction, chip)
@@ -62,14 +62,14 @@ def _cost(instruction: Instruction, chip: Chip, placement: Placement) -> Cost:
         return dma_cost(instruction, chip)
     if engine == "gpsimd":
         return gpsimd_cost(instruction, chip)
-    return lane_cost(instruction, chip, placement)
+    return lane_cost(instruction, chip)
 
 
-def _steps(program: list[Instruction], core: int, chip: Chip, placement: Placement) -> list[Step]:
+def _steps(program: list[Instruction], core: int, chip: Chip) -> list[Step]:
     steps = []
     positions: Counter[str] = Counter()
     for instruction in program:
-        cost = _cost(instruction, chip, placement)
+        cost = _cost(instruction, chip)
         steps.append(Step(instruction, core, cost, positions[cost.sequencer]))
         positions[cost.sequencer] += 1
     return steps
@@ -93,17 +93,17 @@ def replay(trace: Trace, chip: Chip | None = None) -> Profile:
     if chip.target != trace.target:
         raise ConfigError(
             f"the trace is for {trace.target.name} but the chip is {chip.target.name}; "
-            f"trace the kernel again with target={chip.target.name!r}"
+            f"trace the kernel again for {chip.target.name}"
         )
     with _collector_paused():
-        placements = [allocate(program, trace.target) for program in trace.cores]
+        lifetimes = [live_ranges(program) for program in trace.cores]
         cores, meetings = [], []
-        for core, (program, placement) in enumerate(zip(trace.cores, placements, strict=True)):
-            cores.append(_steps(program, core, chip, placement))
-            meetings.append(link_core(cores[-1], placement, chip))
+        for core, program in enumerate(trace.cores):
+            cores.append(_steps(program, core, chip))
+            meetings.append(link_core(cores[-1], lifetimes[core], chip))
         if len(cores) == 2:
             link_cores(*meetings)
-        spans = Scheduler(cores, chip).run()
+        spans = Scheduler(cores, lifetimes, chip).run()
 
         timeline: dict[tuple[int, str], list[Span]] = {
             (core, engine): [] for core in range(len(cores)) for engine in (*ENGINES, "sync")
@@ -119,7 +119,7 @@ def replay(trace: Trace, chip: Chip | None = None) -> Profile:
             for engine in ENGINES
         },
         hbm_bytes=sum(step.cost.transfer.hbm_bytes for step in steps if step.cost.transfer),
-        sbuf_peak_bytes=max(placement.sbuf_peak_bytes for placement in placements),
+        sbuf_peak_bytes=max(peak_usage(ranges, "sbuf").amount for ranges in lifetimes),
         instruction_count=len(steps),
         chip=chip,
         timeline=timeline,

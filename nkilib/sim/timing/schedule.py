@@ -6,6 +6,8 @@ from heapq import heappop, heappush
 from itertools import count
 from math import ceil, inf
 
+from nkilib.sim.liveness import LiveRanges
+from nkilib.sim.timing.banks import BankPool
 from nkilib.sim.timing.chips import Chip
 from nkilib.sim.timing.dma import DMA_ENGINES
 from nkilib.sim.timing.steps import SEQUENCERS, Span, Step, Transfer
@@ -41,7 +43,8 @@ class _Throttle:
 
 
 class _Core:
-    def __init__(self, steps: list[Step], chip: Chip) -> None:
+    def __init__(self, steps: list[Step], ranges: LiveRanges, chip: Chip) -> None:
+        self.banks = BankPool(steps, ranges)
         self.sequencers = {name: _Sequencer(self) for name in SEQUENCERS}
         for step in steps:
             self.sequencers[step.cost.sequencer].program.append(step)
@@ -76,14 +79,18 @@ class _DmaQueue:
         self.wake_ns = inf
 
 
+_Agent = _Sequencer | _DmaQueue | BankPool
+
+
 class Scheduler:
     """A discrete-event simulation. `run` fills in every step's times."""
 
-    def __init__(self, cores: list[list[Step]], chip: Chip) -> None:
+    def __init__(self, cores: list[list[Step]], lifetimes: list[LiveRanges], chip: Chip) -> None:
         self._chip = chip
-        self._cores = [_Core(steps, chip) for steps in cores]
-        self._events: list[tuple[float, int, _Sequencer | _DmaQueue]] = []
+        self._cores = [_Core(*core, chip) for core in zip(cores, lifetimes, strict=True)]
+        self._events: list[tuple[float, int, _Agent]] = []
         self._tickets = count()
+        self._now = 0.0
         self._hbm_free_ns = 0.0
         self._spans: list[Span] = []
 
@@ -97,21 +104,34 @@ class Scheduler:
             now, _, agent = heappop(self._events)
             if now != agent.wake_ns:
                 continue  # superseded by an earlier wake-up
-            agent.wake_ns = inf
+            agent.wake_ns, self._now = inf, now
             if isinstance(agent, _Sequencer):
                 self._issue(agent, now)
-            else:
+            elif isinstance(agent, _DmaQueue):
                 self._move_data(agent, now)
+            else:
+                self._grant_banks(agent, now)
         return self._spans
 
-    def _wake(self, agent: _Sequencer | _DmaQueue, time: float) -> None:
+    def _wake(self, agent: _Agent, time: float) -> None:
         if time < agent.wake_ns:
             agent.wake_ns = time
             heappush(self._events, (time, next(self._tickets), agent))
 
     def _offer(self, sequencer: _Sequencer, step: Step) -> None:
+        """Queue a step that is in the window and whose dependencies all have their times."""
+        banks = sequencer.core.banks
+        if step in banks.tiles_of and banks.withholds(step):
+            self._wake(banks, max(step.ready_ns, self._now))
+            return
         heappush(sequencer.due, (step.ready_ns, step.position))
         self._wake(sequencer, max(step.ready_ns, sequencer.free_ns))
+
+    def _grant_banks(self, banks: BankPool, now: float) -> None:
+        steps, retry_ns = banks.grant(now)
+        for step in steps:
+            self._offer(self._cores[step.core].sequencers[step.cost.sequencer], step)
+        self._wake(banks, retry_ns)
 
     def _admit(self, sequencer: _Sequencer) -> None:
         """Slide the window up to the oldest step that has not started."""
@@ -119,10 +139,14 @@ class Scheduler:
         while oldest < sequencer.admitted and program[oldest].start_ns >= 0:
             oldest += 1
         stop = min(len(program), oldest + self._chip.reorder_window)
-        for step in program[sequencer.admitted : stop]:
+        sequencer.oldest = oldest
+        while sequencer.admitted < stop:
+            step = program[sequencer.admitted]
+            if step.position > oldest and "no_reorder" in step.instruction.detail:
+                break
+            sequencer.admitted += 1
             if not step.unmet:
                 self._offer(sequencer, step)
-        sequencer.oldest, sequencer.admitted = oldest, stop
 
     def _issue(self, sequencer: _Sequencer, now: float) -> None:
         """Start the oldest step in the window that is ready."""
@@ -148,7 +172,10 @@ class Scheduler:
         unit_free_ns = core.unit_free_ns
         for unit in cost.needs:
             if unit_free_ns.get(unit, 0.0) > start:
-                start, step.stall = unit_free_ns[unit], str(unit)
+                start = unit_free_ns[unit]
+                step.stall = (
+                    unit if isinstance(unit, str) else "PSUM bank, shared with another engine"
+                )
         slowdown = 1
         if core.throttle and cost.sequencer == "tensor":
             slowdown = core.throttle.slowdown(start, cost.busy_ns)
@@ -198,8 +225,10 @@ class Scheduler:
     def _finish(self, step: Step, done_ns: float) -> None:
         """Tell the steps that wait for this one when they can go."""
         step.done_ns = done_ns
-        cost = step.cost
-        own = None if cost.transfer else self._cores[step.core].sequencers[cost.sequencer]
+        cost, core = step.cost, self._cores[step.core]
+        if step in core.banks.tiles_of:
+            self._wake(core.banks, core.banks.finish(step))
+        own = None if cost.transfer else core.sequencers[cost.sequencer]
         for waiting, own_ns in (
             (step.readers, step.end_ns + cost.forward_ns),
             (step.followers, step.end_ns),
