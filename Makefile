@@ -13,7 +13,7 @@ NRTPY_VENV ?= .venv-nrtpy
 ARGS ?=
 
 .DEFAULT_GOAL := help
-.PHONY: help run bench timing-check test lint format install-sdk test-sdk test-hw bench-hw clean
+.PHONY: help run bench timing-check conformance test lint format install-sdk test-sdk test-hw bench-hw clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -26,6 +26,9 @@ bench: $(VENV)/.base ## Print modelled times beside the roofline
 
 timing-check: $(VENV)/.base ## Print modelled times beside published device measurements
 	$(BIN)/python -m validation.timing $(ARGS)
+
+conformance: $(VENV)/.dev ## Run AWS's kernels on our simulator: SDK=checkout LIBRARY=checkout
+	$(BIN)/python -m validation.conformance $(if $(SDK),--sdk "$(SDK)") $(if $(LIBRARY),--library "$(LIBRARY)") $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests on our simulator
 	$(ONE_THREAD) NKILIB_SIM_STRICT=1 $(BIN)/python -m pytest -n 2 $(ARGS)
