@@ -1,5 +1,6 @@
 """NKI's enumerations and its record base class, under their documented names."""
 
+import inspect
 from enum import Enum
 from typing import Any
 
@@ -9,9 +10,24 @@ class NKIObject:
 
     __slots__ = ()
 
-    def __init__(self, **kwargs: Any) -> None:
-        for name, value in kwargs.items():
-            setattr(self, name, value)
+    def __init_subclass__(cls) -> None:
+        # NKI takes `x = None` for a field. @dataclass would not, but keeps an existing __init__.
+        if cls.__init__ is NKIObject.__init__ and not inspect.get_annotations(cls):
+            cls.__init__ = NKIObject.__init__  # type: ignore[method-assign]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """As the compiler's: fields by position or name, None if absent, then __post_init__."""
+        bases = reversed(type(self).__mro__)
+        fields = list({name: None for base in bases for name in inspect.get_annotations(base)})
+        if len(args) > len(fields):
+            raise TypeError(f"{type(self).__name__} has {len(fields)} fields, not {len(args)}")
+        absent = {name: None for name in fields if not hasattr(self, name)}
+        for name, value in {**absent, **dict(zip(fields, args, strict=False)), **kwargs}.items():
+            object.__setattr__(self, name, value)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        pass
 
 
 class MemoryRegion(Enum):

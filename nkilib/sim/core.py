@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,7 @@ class Core:
         self.instructions: list[Instruction] = []
         self.scope: object = None  # the current iteration of a dynamic loop
         self.in_no_reorder = False
+        self.exchanges = 0  # see `Touch`
         self.trip_counts: list[tuple[int, Source]] = []
         self.accumulators: dict[str, np.ndarray | None] = {}  # by engine; None if not computed
         self.random_states: dict[str, np.ndarray] = {}
@@ -139,6 +141,12 @@ class Core:
             raise violation("T11", f"the kernel runs more than {MAX_INSTRUCTIONS:,} instructions")
         return NkiInstruction(self.scope, computes)
 
+    def note_stored(self, operand: Operand, bits: np.ndarray) -> None:
+        """Remember what the instruction just issued wrote, in case the other core repeats it."""
+        history = operand.storage.history
+        if self.exchanges and history is not None and bits.size:
+            history.unordered[-1].checksum = zlib.crc32(bits.tobytes())
+
     def _is_unknown(self, operand: Operand) -> bool:
         storage = operand.storage
         # What reached a placed tile through an alias is not tracked.
@@ -164,7 +172,16 @@ class Core:
         if operand.rows is not None and not len(operand.rows):
             return None
         pattern, itemsize = operand.layout.merged, operand.access.itemsize
-        return Touch(self.rank, is_write, operand.offset, pattern, itemsize, operand.rows, source)
+        return Touch(
+            self.rank,
+            is_write,
+            operand.offset,
+            pattern,
+            itemsize,
+            operand.rows,
+            source,
+            self.exchanges,
+        )
 
     def _check_read(self, operand: Operand, source: Source | None) -> None:
         storage = operand.storage

@@ -1,7 +1,6 @@
 """Byte-exact history of an HBM tensor: finds races between cores, and reads of unwritten bytes."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +8,8 @@ from nkilib.sim.errors import Source, violation
 from nkilib.sim.layout import Pattern
 
 
-class Touch(NamedTuple):
+@dataclass(slots=True)
+class Touch:
     """The elements of one HBM operand."""
 
     core: int
@@ -19,6 +19,15 @@ class Touch(NamedTuple):
     itemsize: int
     rows: np.ndarray | None  # a gather or scatter repeats the pattern at each of these offsets
     source: Source
+    # AWS's kernels lean on sendrecv in two ways: one core overwrites what the other read before
+    # the exchange, and both store the same result after it. Strict mode counts no exchanges.
+    exchanges: int
+    checksum: int | None = None  # of the bytes written, once there has been an exchange
+
+    @property
+    def stored(self) -> object:
+        rows = None if self.rows is None else self.rows.tobytes()
+        return self.offset, self.pattern, self.itemsize, rows, self.checksum
 
 
 class _ByteMap:
@@ -72,27 +81,34 @@ class History:
     def order(self, label: str) -> None:
         """Close the stretch since the last barrier, refusing any conflict within it."""
         touches, self.unordered = self.unordered, []
+        first, second = (
+            {t.stored for t in touches if t.core == core and t.is_write and t.exchanges}
+            for core in (0, 1)
+        )
+        if repeated := first & second:
+            touches = [t for t in touches if not (t.is_write and t.stored in repeated)]
         for core in (0, 1):
             writes = [t for t in touches if t.core == core and t.is_write]
             # Two writes are compared once, when core 0 is the writer.
             others = [t for t in touches if t.core != core and not (core and t.is_write)]
-            if writes and others and (second := self._first_overlap(writes, others)):
-                first = self._first_overlap([second], writes)
-                assert first is not None
+            if writes and others and (other := self._first_conflict(writes, others)):
+                write = self._first_conflict([replace(other, exchanges=0)], writes)
+                assert write is not None
                 raise violation(
                     "O5",
-                    f"core {second.core} {'writes' if second.is_write else 'reads'} bytes of "
-                    f"{label} that core {core} writes at {first.source[0]}:{first.source[1]}, "
+                    f"core {other.core} {'writes' if other.is_write else 'reads'} bytes of "
+                    f"{label} that core {core} writes at {write.source[0]}:{write.source[1]}, "
                     "with no core_barrier on that tensor between them",
-                    second.source,
+                    other.source,
                 )
 
-    def _first_overlap(self, marked: list[Touch], probes: list[Touch]) -> Touch | None:
-        flags = _ByteMap(self._size, min(_itemsizes(marked) | _itemsizes(probes)))
-        for touch in marked:
-            flags.mark(touch)
-        return next((touch for touch in probes if flags.any(touch)), None)
-
-
-def _itemsizes(touches: Iterable[Touch]) -> set[int]:
-    return {touch.itemsize for touch in touches}
+    def _first_conflict(self, writes: list[Touch], others: list[Touch]) -> Touch | None:
+        """The first of `others` to overlap a write. A read escapes those after an exchange."""
+        flags = _ByteMap(self._size, min(touch.itemsize for touch in writes + others))
+        unmarked = writes[::-1]
+        for other in sorted(others, key=lambda touch: touch.is_write):
+            while unmarked and (other.is_write or unmarked[-1].exchanges <= other.exchanges):
+                flags.mark(unmarked.pop())
+            if flags.any(other):
+                return other
+        return None

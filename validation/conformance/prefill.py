@@ -106,7 +106,8 @@ def qkv(
             )
         return [q.reshape(1, tokens, -1), *caches]
 
-    tolerance = FP8_TOLERANCE if block_size else 0.02
+    # Under static FP8 the kernel also holds the bias, cos, sin and RoPE's products in FP8.
+    tolerance = FP8_TOLERANCE if block_size or static_fp8 else 0.02
     return Call(library.get("core.qkv.qkv.qkv"), arguments, expected, tolerance)
 
 

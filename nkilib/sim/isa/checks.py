@@ -9,6 +9,7 @@ import numpy as np
 
 from nkilib.sim import dtypes, indirect
 from nkilib.sim.constants import engine as Engines
+from nkilib.sim.context import current_core
 from nkilib.sim.core import Core
 from nkilib.sim.errors import strict_violation, violation
 from nkilib.sim.operand import Operand, static_operand
@@ -145,9 +146,15 @@ def value_of(operand: Any) -> Any:
 
 
 def member(value: Any, enumeration: type[Enum], role: str) -> str:
-    if type(value) is not enumeration:
-        raise violation("P5", f"{role} must be a member of nisa.{enumeration.__name__}: {value!r}")
-    return value._name_
+    """The name of an enumeration's member. AWS's kernels also pass a member's bare value."""
+    if type(value) is enumeration:
+        return value._name_
+    problem = f"{role} must be a member of nisa.{enumeration.__name__}, not {value!r}"
+    if value not in [item.value for item in enumeration]:
+        raise violation("P5", problem)
+    if current_core().strict:
+        raise strict_violation("P5", problem)
+    return enumeration(value).name
 
 
 def pick_engine(value: Any, allowed: tuple[str, ...], rule: str, *operands: Any) -> Any:

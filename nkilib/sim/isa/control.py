@@ -137,6 +137,8 @@ def sendrecv(
     bits = source.bits().copy() if step.computes else None
     core.launch.send(send_to_rank, (core.rank, pipe_id), (sent, bits))
     received, bits = core.launch.receive(core.rank, (recv_from_rank, pipe_id), "sendrecv")
+    if recv_from_rank != core.rank and not core.strict:
+        core.exchanges += 1
     if received != sent:
         raise violation("I20", f"dst is {result}, but the other core sends {received}")
     if bits is None:

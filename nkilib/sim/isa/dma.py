@@ -85,7 +85,8 @@ def _read(src: Operand, valid: np.ndarray | None) -> np.ndarray:
     return src.bits() if valid is None else src.bits().reshape(len(valid), -1)[valid]
 
 
-def _write(dst: Operand, bits: np.ndarray, valid: np.ndarray | None) -> None:
+def _write(core: Core, dst: Operand, bits: np.ndarray, valid: np.ndarray | None) -> None:
+    core.note_stored(dst, bits)
     if isinstance(dst, Rows):
         dst.scatter(bits)
     elif valid is None or valid.all():
@@ -141,7 +142,7 @@ def dma_copy(
         raise violation("D6", "oob_mode.skip needs a scalar_offset or vector_offset")
     step = core.issue("dma_copy", "dma", (target,), (source,), detail, name)
     if step.computes and (valid is None or valid.any()):
-        _write(target, target.converted(source, _read(source, valid)), valid)
+        _write(core, target, target.converted(source, _read(source, valid)), valid)
     return step
 
 
@@ -249,5 +250,5 @@ def dma_compute(
     step = core.issue("dma_compute", "dma", (target,), sources, detail, name)
     if step.computes:
         terms = [source.decode(_read(source, valid)).reshape(-1) for source in sources]
-        _write(target, target.encode(sum(terms[1:], terms[0])), valid)
+        _write(core, target, target.encode(sum(terms[1:], terms[0])), valid)
     return step
