@@ -108,8 +108,7 @@ REFUSALS = [  # the argument, a bad value or how to make one, and what else the 
     ("k_cache", lambda x: x.reshape(-1, 2, 32, 64), ["32", "16"]),
     ("k_cache", resized(1, 7), ["7"]),
     ("k_cache", retyped(np.float32), ["float32"]),
-    ("v_cache", lambda x: x.reshape(-1, 2, 16, 64, 2), ["16", "32"]),
-    ("v_cache", resized(0, 11), ["11"]),
+    ("v_cache", lambda x: x.reshape(-1, 2, 16, 64, 2), ["16, 64, 2"]),
     ("v_cache", retyped(CACHE_DTYPES["bf16"]), ["bfloat16"]),
     ("block_tables", resized(0, 7), ["7"]),
     ("block_tables", retyped(np.float32), ["float32", "int32"]),
@@ -151,6 +150,12 @@ def test_a_refusal_names_the_argument(launcher, name, bad, details):
     assert all(word in message for word in (name, *details)), message
 
 
+def test_caches_of_different_sizes_are_refused(launcher):
+    arguments = build_arguments(VALID)
+    message = refusal_of(launcher, {**arguments, "v_cache": resized(0, 11)(arguments["v_cache"])})
+    assert "_cache" in message and "11" in message  # either may be the wrong one
+
+
 @pytest.mark.parametrize("name", ["k_scale", "v_scale"])
 def test_a_scale_with_a_bf16_cache_is_refused(launcher, name):
     arguments = build_arguments(replace(VALID, cache_dtype="bf16"))
@@ -166,8 +171,6 @@ def test_a_scale_with_a_bf16_cache_is_refused(launcher, name):
         ("d_head", {"d_head": 80}),
         ("d_head", {"d_head": 256}),
         ("hidden_states", {"hidden": 100}),
-        ("sliding_window", {"window": 129}),
-        ("sliding_window", {"window": 0}),
     ],
     ids=str,
 )

@@ -107,3 +107,18 @@ def test_any_hidden_size(launcher, workload):
 )
 def test_optional_arguments(launcher, workload):
     verify_cte(launcher, workload)
+
+
+@each_workload(
+    {"window": 129, "prior": 131},
+    {"window": 300, "prior": 37, "tokens": 400},
+    {"window": 1024, "prior": 1301, "cache_dtype": "e4m3", "stale_entries": True},
+    {"window": 0, "prior": 0, "tokens": 530},
+    {"window": 0, "prior": 1101, "cache_dtype": "e4m3"},
+    {"window": 0, "batch": 2, "prior": (0, 513), "table_width": 64},
+    tokens=140,
+    block_size=32,
+    **NARROW,
+)
+def test_wide_windows_and_full_attention(launcher, workload):
+    verify_cte(launcher, workload)
