@@ -49,8 +49,8 @@ def nkilib_profile(tmp_path, monkeypatch, capsys):
 
 def test_profile_counts_a_kernel_with_or_without_arithmetic(monkeypatch):
     monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn2")
-    a = np.ones((128, 512), np.float32)
-    full, timed = (f(streaming.add, a, a, 128, columns=256) for f in (profile, profile_timing_only))
+    a, b = np.ones((128, 512), np.float32), np.ones((128, 512), np.float32)
+    full, timed = (f(streaming.add, a, b, 128, columns=256) for f in (profile, profile_timing_only))
     assert (full.instruction_count, full.hbm_bytes, full.sbuf_peak_bytes) == (8, 3 * a.nbytes, 3072)
     assert list(full.engine_busy_us) == ["tensor", "vector", "scalar", "gpsimd", "dma"]
     assert full.chip.target.name == "trn2"

@@ -50,11 +50,12 @@ def _copy(src: Access, dst: Access, chip: Chip) -> tuple[slice, float]:
     return engines, _engine_ns(count, run, itemsize, chip)
 
 
-def _transpose_ns(src: Access, dst: Access, chip: Chip) -> float:
+def _transpose_ns(src: Access, dst: Access, is_gather: bool, chip: Chip) -> float:
     """All engines work together, at a share of the rate at which they would copy the source."""
     share = chip.hbm_transpose_share if src.buffer.space == "hbm" else chip.sbuf_transpose_share
     count = _total(dst) / DMA_ENGINES
-    return _engine_ns(count, _run_length(src.pattern), dst.itemsize, chip) / share
+    run = _run_length(src.pattern[1:] if is_gather else src.pattern)
+    return _engine_ns(count, run, dst.itemsize, chip) / share
 
 
 def _index_count(instruction: Instruction) -> int:
@@ -99,7 +100,7 @@ def dma_cost(instruction: Instruction, chip: Chip) -> Cost:
         sources += [src for src in instruction.reads[1:] if _total(src) == _total(dst)]
     engines, engine_ns = _ALL_ENGINES, 0.0
     if instruction.name == "dma_transpose":
-        engine_ns = _transpose_ns(sources[0], dst, chip)
+        engine_ns = _transpose_ns(sources[0], dst, _index_count(instruction) > 1, chip)
     else:
         for src in sources:
             engines, src_ns = _copy(src, dst, chip)

@@ -30,13 +30,14 @@ class Profile:
     hbm_bytes: int  # read and written, by all cores
     sbuf_peak_bytes: int  # per partition, on the fuller core
     instruction_count: int  # of all cores
+    trace: Trace = field(repr=False)
     chip: Chip = field(repr=False)
     timeline: dict[tuple[int, str], list[Span]] = field(repr=False)  # by core and engine, sorted
 
     @property
     def cores(self) -> int:
         """How many cores ran."""
-        return 1 + max(core for core, _ in self.timeline)
+        return len(self.trace.cores)
 
     @property
     def bottleneck(self) -> str:
@@ -121,6 +122,7 @@ def replay(trace: Trace, chip: Chip | None = None) -> Profile:
         hbm_bytes=sum(step.cost.transfer.hbm_bytes for step in steps if step.cost.transfer),
         sbuf_peak_bytes=max(peak_usage(ranges, "sbuf").amount for ranges in lifetimes),
         instruction_count=len(steps),
+        trace=trace,
         chip=chip,
         timeline=timeline,
     )
