@@ -59,7 +59,6 @@ class Core:
         self.instructions: list[Instruction] = []
         self.scope: object = None  # the current iteration of a dynamic loop
         self.in_no_reorder = False
-        self.exchanges = 0  # see `Touch`
         self.trip_counts: list[tuple[int, Source]] = []
         self.accumulators: dict[str, np.ndarray | None] = {}  # by engine; None if not computed
         self.random_states: dict[str, np.ndarray] = {}
@@ -144,7 +143,7 @@ class Core:
     def note_stored(self, operand: Operand, bits: np.ndarray) -> None:
         """Remember what the instruction just issued wrote, in case the other core repeats it."""
         history = operand.storage.history
-        if self.exchanges and history is not None and bits.size:
+        if history is not None and self.launch.cores > 1 and not self.strict and bits.size:
             history.unordered[-1].checksum = zlib.crc32(bits.tobytes())
 
     def _is_unknown(self, operand: Operand) -> bool:
@@ -180,7 +179,7 @@ class Core:
             itemsize,
             operand.rows,
             source,
-            self.exchanges,
+            operand.index is not None,
         )
 
     def _check_read(self, operand: Operand, source: Source | None) -> None:
@@ -196,7 +195,7 @@ class Core:
             if storage.complete or not self.strict or storage.history.is_written(touch):
                 return
             if self.launch.cores > 1:
-                storage.history.order(storage.label)  # a missing barrier is the likelier cause
+                self.launch.order(storage)  # a missing barrier is the likelier cause
         elif storage.complete:
             return
         elif not storage.touched:

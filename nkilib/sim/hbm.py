@@ -1,6 +1,6 @@
 """Byte-exact history of an HBM tensor: finds races between cores, and reads of unwritten bytes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,10 +19,8 @@ class Touch:
     itemsize: int
     rows: np.ndarray | None  # a gather or scatter repeats the pattern at each of these offsets
     source: Source
-    # AWS's kernels lean on sendrecv in two ways: one core overwrites what the other read before
-    # the exchange, and both store the same result after it. Strict mode counts no exchanges.
-    exchanges: int
-    checksum: int | None = None  # of the bytes written, once there has been an exchange
+    indexed: bool  # the address is a run-time value
+    checksum: int | None = None  # of the bytes written, when a lenient check may need it
 
     @property
     def stored(self) -> object:
@@ -78,37 +76,40 @@ class History:
             self._written.mark(self.unmarked.pop())
         return self._written.all(read)
 
-    def order(self, label: str) -> None:
-        """Close the stretch since the last barrier, refusing any conflict within it."""
-        touches, self.unordered = self.unordered, []
-        first, second = (
-            {t.stored for t in touches if t.core == core and t.is_write and t.exchanges}
-            for core in (0, 1)
-        )
-        if repeated := first & second:
-            touches = [t for t in touches if not (t.is_write and t.stored in repeated)]
-        for core in (0, 1):
-            writes = [t for t in touches if t.core == core and t.is_write]
-            # Two writes are compared once, when core 0 is the writer.
-            others = [t for t in touches if t.core != core and not (core and t.is_write)]
-            if writes and others and (other := self._first_conflict(writes, others)):
-                write = self._first_conflict([replace(other, exchanges=0)], writes)
-                assert write is not None
-                raise violation(
-                    "O5",
-                    f"core {other.core} {'writes' if other.is_write else 'reads'} bytes of "
-                    f"{label} that core {core} writes at {write.source[0]}:{write.source[1]}, "
-                    "with no core_barrier on that tensor between them",
-                    other.source,
-                )
+    def order(self, label: str, lenient: bool) -> None:
+        """Close the stretch since the last barrier, refusing any conflict within it.
 
-    def _first_conflict(self, writes: list[Touch], others: list[Touch]) -> Touch | None:
-        """The first of `others` to overlap a write. A read escapes those after an exchange."""
-        flags = _ByteMap(self._size, min(touch.itemsize for touch in writes + others))
-        unmarked = writes[::-1]
-        for other in sorted(others, key=lambda touch: touch.is_write):
-            while unmarked and (other.is_write or unmarked[-1].exchanges <= other.exchanges):
-                flags.mark(unmarked.pop())
-            if flags.any(other):
-                return other
-        return None
+        AWS's decode kernels race in two harmless ways, which `lenient` permits: both cores store
+        the same bytes, and one reads (then masks) a cache slot that the other fills by index.
+        """
+        touches, self.unordered = self.unordered, []
+        if lenient:
+            stores = [{t.stored for t in touches if t.core == n and t.is_write} for n in (0, 1)]
+            repeated = stores[0] & stores[1]
+            touches = [t for t in touches if not (t.is_write and t.stored in repeated)]
+        writes, reads = (
+            [[t for t in touches if t.core == core and t.is_write is kind] for core in (0, 1)]
+            for kind in (True, False)
+        )
+        self._refuse_overlap(label, writes[0], writes[1])
+        for core in (0, 1):
+            watched = [t for t in writes[core] if not (lenient and t.indexed)]
+            self._refuse_overlap(label, watched, reads[1 - core])
+
+    def _refuse_overlap(self, label: str, writes: list[Touch], others: list[Touch]) -> None:
+        if writes and others and (other := self._first_overlap(writes, others)):
+            write = self._first_overlap([other], writes)
+            assert write is not None
+            raise violation(
+                "O5",
+                f"core {other.core} {'writes' if other.is_write else 'reads'} bytes of {label} "
+                f"that core {write.core} writes at {write.source[0]}:{write.source[1]}, "
+                "with no core_barrier on that tensor between them",
+                other.source,
+            )
+
+    def _first_overlap(self, marked: list[Touch], probes: list[Touch]) -> Touch | None:
+        flags = _ByteMap(self._size, min(touch.itemsize for touch in marked + probes))
+        for touch in marked:
+            flags.mark(touch)
+        return next((touch for touch in probes if flags.any(touch)), None)

@@ -32,6 +32,7 @@ class Launch:
         self.compute = compute
         self.shared_tensors: dict[object, NkiTensor] = {}
         self.shared_storages: list[Storage] = []
+        self.has_exchanged = False  # the cores have used sendrecv
         self.mailboxes: dict[object, deque[Any]] = defaultdict(deque)
         self._turns = [threading.Semaphore(0) for _ in range(cores)]
         # What each core needs before it can go on; a finished core never can.
@@ -66,6 +67,11 @@ class Launch:
         if self._failure is not None:
             raise self._failure
         return cores, results
+
+    def order(self, storage: Storage) -> None:
+        """Both cores have reached a barrier on a shared tensor, or the end: check for races."""
+        if storage.history is not None:
+            storage.history.order(storage.label, lenient=self.has_exchanged and not self.strict)
 
     def _await_turn(self, rank: int) -> None:
         self._turns[rank].acquire()

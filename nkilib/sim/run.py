@@ -128,5 +128,4 @@ def _check_cores_agree(launch: Launch, cores: list[Core], source: Source) -> Non
     if any(launch.mailboxes.values()):
         raise violation("I20", "one core sends a tile that the other never receives", source)
     for storage in launch.shared_storages:
-        if storage.touched and storage.history is not None:
-            storage.history.order(storage.label)
+        launch.order(storage)

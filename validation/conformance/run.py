@@ -31,6 +31,7 @@ _LIBRARY_CASES: list[tuple[Any, str, dict[str, Any]]] = [
     (prefill.output_projection_cte, "bf16", {}),
     (prefill.output_projection_cte, "static FP8", {"static_fp8": True}),
     (decode.attention_block_tkg, "flat cache", {}),
+    (decode.attention_block_tkg, "128 cached tokens", {"batch": 1, "context": 128}),
     (decode.attention_block_tkg, "block cache", {"block_size": 16, "context": 4096}),
     (decode.attention_block_tkg, "block cache, 4 tokens", {"block_size": 32, "tokens": 4}),
     (decode.attention_block_tkg, "static FP8", {"static_fp8": True, "d_head": 128}),

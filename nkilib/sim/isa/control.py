@@ -101,7 +101,7 @@ def core_barrier(
     if other is not storage:
         raise violation("I20", f"the cores meet on {storage.label} and on {other.label}")
     if arrives_last:
-        storage.history.order(storage.label)
+        launch.order(storage)
     return NkiInstruction(core.scope)
 
 
@@ -137,8 +137,7 @@ def sendrecv(
     bits = source.bits().copy() if step.computes else None
     core.launch.send(send_to_rank, (core.rank, pipe_id), (sent, bits))
     received, bits = core.launch.receive(core.rank, (recv_from_rank, pipe_id), "sendrecv")
-    if recv_from_rank != core.rank and not core.strict:
-        core.exchanges += 1
+    core.launch.has_exchanged = True
     if received != sent:
         raise violation("I20", f"dst is {result}, but the other core sends {received}")
     if bits is None:
