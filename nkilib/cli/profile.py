@@ -118,6 +118,6 @@ def _users_call(args: argparse.Namespace) -> tuple[str, Call]:
     except TypeError:
         raise ConfigError(expected) from None
     match function():
-        case (kernel, [*positional], {**keywords}) if callable(kernel):
+        case (kernel, [*positional], dict(keywords)) if callable(kernel):
             return args.launch, (kernel, tuple(positional), keywords)
     raise ConfigError(expected)

@@ -23,7 +23,7 @@ def test_the_model_meets_its_limits_and_the_docs_show_its_figures():
     results = [model(row, quick=True) for row in ROWS]
     assert failures(results) == []
     for result in results:
-        (line,) = re.findall(rf"^\| {result.row.name} \|.*$", PAGE, re.MULTILINE)
+        (line,) = re.findall(rf"^\| {result.row.name} \|.* \| trn\d \|.*$", PAGE, re.MULTILINE)
         if result.row.shrink == 1:
             assert line == str(result)
         else:

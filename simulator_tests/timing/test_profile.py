@@ -132,3 +132,11 @@ def test_bad_input_gets_a_message_and_writes_nothing(nkilib_profile, tmp_path, w
     status, _, err = nkilib_profile(*words)
     assert (status, message in err) == (1, True), err
     assert not (tmp_path / "nkilib-profile").exists()
+
+
+def test_the_command_profiles_the_fused_kernel_alike_with_and_without_arithmetic(nkilib_profile):
+    shape = ["--target", "trn2", "--tokens", "256", "--hidden", "128", "--q-heads", "4"]
+    status, out, _ = nkilib_profile(*shape)
+    assert status == 0
+    assert "on trn2, 2 core(s)" in out
+    assert nkilib_profile(*shape, "--timing-only")[1] == out

@@ -132,10 +132,12 @@ def _matmul_rows() -> list[Row]:
 
 
 def _streaming_rows() -> list[Row]:
-    def add(name: str, measured: float, length: int, *tile: int, shrink: int = 1) -> Row:
+    def add(
+        name: str, measured: float, length: int, rows: int, columns: int, shrink: int = 1
+    ) -> Row:
         prebuilt = name.startswith("7")
-        what = f"add {length:,} in {list(tile)} tiles{', DGE off' if prebuilt else ''}"
-        launch = partial(_add, length, *tile, *([prebuilt] if prebuilt else []))
+        what = f"add {length:,} in [{rows}, {columns}] tiles{', DGE off' if prebuilt else ''}"
+        launch = partial(_add, length, rows, columns, prebuilt)
         fitted = not prebuilt
         return Row(name, what, "trn2", "dma", measured, "us", "S", launch, fitted, shrink=shrink)
 
