@@ -15,7 +15,8 @@ def previous_owners(ranges: LiveRanges, capacity: int) -> dict[Buffer, list[Buff
     """For each SBUF tile without an address, the dead tiles whose space it takes."""
     tiles = {tile: span for tile, span in ranges.items() if tile.space == "sbuf"}
     floating = {tile: span for tile, span in tiles.items() if tile.address is None}
-    ever_placed = peak_usage({tile: (0, 0) for tile in tiles if tile.address}, "sbuf").amount
+    distinct = {(tile.address[1], tile.partition_bytes): tile for tile in tiles if tile.address}
+    ever_placed = peak_usage(dict.fromkeys(distinct.values(), (0, 0)), "sbuf").amount
     # The simulator has checked that the kernel fits, so any more that it needs is the space of
     # placed tiles outside their lifetimes.
     room = max(capacity - ever_placed, peak_usage(floating, "sbuf").amount)
