@@ -1,0 +1,1 @@
+"""Kernels under the names that AWS's NKI library gives them."""

@@ -1,0 +1,317 @@
+"""The attend stage: online softmax with sinks, as a four-deep software pipeline.
+
+A `Unit` is a few heads' queries against one block of keys. In one step of the pipeline
+
+    unit n      score         Tensor: Q.T K           Vector: out of PSUM, masked, with row maxima
+    unit n - 1  exponentiate  Scalar: exp, row sums
+    unit n - 2  transpose     Tensor and Scalar on trn1, DMA from trn2 on
+    unit n - 3  weigh         Tensor: P V             Vector: accumulate, at the end normalise
+
+Scores are query-major, so that maxima and sums run along the free axis. The sink is the state
+that a row starts from: its maximum is the sink, and its sum is 1.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.hardware import TILE, ceil_div, is_gen2, psum, sbuf
+from nkilib.kernels.lanes import apply, combine
+from nkilib.kernels.masks import evict_scores
+from nkilib.kernels.moves import (
+    Transpose,
+    repeat,
+    scalar_copy,
+    tensor_transpose,
+    transpose_part,
+    transpose_parts,
+    transposes_per_bank,
+)
+from nkilib.kernels.tasks import Task, interleave
+
+PIPELINE_DEPTH = 3  # steps after its own until a unit is done
+# 2^60: stands for a sink of -inf. It is finite, yet far above any masked score.
+_NO_SINK = 1.152921504606847e18
+_HALF = TILE // 2
+
+
+@dataclass
+class Chunk(nl.NKIObject):
+    """Keys whose scores fill at most one PSUM bank."""
+
+    parts: list[nl.NkiTensor]  # SBUF [d, keys...]; 64-wide heads are in both halves of the array
+    width: int
+    mask: Any = None
+
+
+@dataclass
+class Stripe(nl.NKIObject):
+    """Scores whose values lie `run` consecutive keys to a partition, as a gather leaves them."""
+
+    partitions: int
+    run: int
+
+
+@dataclass
+class Block(nl.NKIObject):
+    """The keys and values of one softmax step."""
+
+    chunks: list[Chunk]
+    values: list[nl.NkiTensor]  # SBUF [<= 128 (key), d]
+    stripes: Any = None  # list[Stripe]; None if every tile of values is 128 consecutive keys
+
+
+@dataclass
+class Softmax(nl.NKIObject):
+    """The running state of some heads' query rows."""
+
+    queries: list[nl.NkiTensor]  # per head, SBUF [d, rows]
+    first_partitions: list[int]  # of each: 0 or 64
+    scale: float
+    negated_peak: nl.NkiTensor  # SBUF [rows, heads] fp32; starts as `negated_sinks`
+    output: nl.NkiTensor  # SBUF [rows, heads, d]
+    total: Any = None  # SBUF [rows, heads] fp32
+    weighted: Any = None  # SBUF [rows, heads, d] fp32
+
+
+@dataclass
+class Unit(nl.NKIObject):
+    state: Softmax
+    block: Block
+    is_first: bool  # of its state's blocks
+    is_last: bool
+    scores: Any = None  # SBUF [rows, heads, keys] fp32
+    peaks: Any = None  # SBUF [rows, heads, chunks]
+    old_peak: Any = None  # negated, like the state's
+    new_peak: Any = None
+    decay: Any = None  # SBUF [rows, heads]: exp(old peak - new peak)
+    sums: Any = None  # SBUF [rows, heads]
+    probabilities: Any = None  # SBUF [rows, heads, keys] bf16, not normalised
+    transposed: Any = None  # SBUF [128 (key), heads * tiles of values, rows]
+
+
+def negated_sinks(sinks: Any, rows: int, heads: int) -> nl.NkiTensor:
+    """The first `negated_peak`, from SBUF [rows, heads] or None."""
+    if sinks != None:
+        return apply(sinks, nl.multiply, -1.0, nl.minimum, _NO_SINK)
+    result = sbuf((rows, heads), nl.float32)
+    nisa.memset(dst=result, value=_NO_SINK, engine=nisa.engine.vector)
+    return result
+
+
+def _key_count(block: Block) -> int:
+    count = 0
+    for chunk in block.chunks:
+        count += chunk.width
+    return count
+
+
+def _multiply_keys(state: Softmax, head: int, chunk: Chunk) -> nl.NkiTensor:
+    queries = state.queries[head]
+    depth, rows = queries.shape
+    first = state.first_partitions[head]
+    sums = psum((rows, chunk.width))
+    column = 0
+    for part in chunk.parts:
+        width = part.size // part.shape[0]
+        dst = sums[:, column : column + width]
+        column += width
+        if depth == TILE:
+            nisa.nc_matmul(dst=dst, stationary=queries, moving=part, accumulate=False)
+        else:
+            # Neighbouring heads take different halves of the array, and run at the same time.
+            nisa.nc_matmul(
+                dst=dst,
+                stationary=queries,
+                moving=part[first : first + _HALF],
+                accumulate=False,
+                tile_position=(first, 0),
+                tile_size=(_HALF, TILE),
+            )
+    return sums
+
+
+def _score(unit: Unit, step: int) -> None:
+    """One chunk against two heads."""
+    state = unit.state
+    chunks = unit.block.chunks
+    rows, heads = state.negated_peak.shape
+    if step == 0:
+        unit.scores = sbuf((rows, heads, _key_count(unit.block)), nl.float32)
+        unit.peaks = sbuf((rows, heads, len(chunks)), nl.float32)
+    pair, index = divmod(step, len(chunks))
+    chunk = chunks[index]
+    start = 0
+    for earlier in chunks[:index]:
+        start += earlier.width
+    first = 2 * pair
+    stop = min(first + 2, heads)
+    sums = []
+    for head in range(first, stop):
+        sums.append(_multiply_keys(state, head, chunk))
+    scores = unit.scores[:, :, start : start + chunk.width]
+    has_peaks = True
+    for head in range(first, stop):
+        peak = unit.peaks[:, head, index : index + 1]
+        has_peaks = evict_scores(scores[:, head, :], sums[head - first], chunk.mask, peak)
+    if stop == heads and not has_peaks:
+        nisa.tensor_reduce(dst=unit.peaks[:, :, index], op=nl.maximum, data=scores, axis=2)
+    if stop == heads and index == len(chunks) - 1:
+        _raise_peak(unit)
+
+
+def _raise_peak(unit: Unit) -> None:
+    state = unit.state
+    peak = unit.peaks[:, :, 0]
+    if len(unit.block.chunks) > 1:
+        peak = sbuf(state.negated_peak.shape, nl.float32)
+        nisa.tensor_reduce(dst=peak, op=nl.maximum, data=unit.peaks, axis=2)
+    unit.old_peak = state.negated_peak
+    unit.new_peak = combine(peak, nl.multiply, -state.scale, nl.minimum, unit.old_peak)
+    state.negated_peak = unit.new_peak
+
+
+def _exponentiate(unit: Unit, head: int) -> None:
+    if head == 0:
+        unit.probabilities = sbuf(unit.scores.shape, nl.bfloat16)
+        unit.decay = sbuf(unit.new_peak.shape, nl.float32)
+        unit.sums = sbuf(unit.new_peak.shape, nl.float32)
+    shift = unit.new_peak[:, head : head + 1]
+    # In a row's first block the decay is the sink's term, and stays in the engine's accumulator.
+    nisa.activation(
+        dst=unit.decay[:, head : head + 1],
+        op=nl.exp,
+        data=unit.old_peak[:, head : head + 1],
+        scale=-1.0,
+        bias=shift,
+        reduce_op=nl.add if unit.is_first else None,
+        reduce_cmd=nisa.reduce_cmd.reset_reduce if unit.is_first else nisa.reduce_cmd.idle,
+    )
+    nisa.activation(
+        dst=unit.probabilities[:, head, :],
+        op=nl.exp,
+        data=unit.scores[:, head, :],
+        scale=unit.state.scale,
+        bias=shift,
+        reduce_op=nl.add,
+        reduce_res=unit.sums[:, head : head + 1],
+        reduce_cmd=nisa.reduce_cmd.reduce if unit.is_first else nisa.reduce_cmd.reset_reduce,
+    )
+
+
+def _make_room_for_transpose(unit: Unit) -> None:
+    rows, heads = unit.new_peak.shape
+    unit.transposed = sbuf((TILE, heads * len(unit.block.values), rows), nl.bfloat16)
+
+
+def _transpose_dense(unit: Unit, part: int) -> None:
+    if part == 0:
+        _make_room_for_transpose(unit)
+    source = unit.probabilities.flatten_dims(1, 2)
+    transpose_part(Transpose(unit.transposed, source, not is_gen2()), part)
+
+
+def _transpose_striped(unit: Unit, tile: int) -> None:
+    """The bank of tiles that starts at `tile`, for a unit of one head."""
+    if tile == 0:
+        _make_room_for_transpose(unit)
+    rows = unit.new_peak.shape[0]
+    first_tile = 0
+    column = 0
+    for stripe in unit.block.stripes:
+        keys = stripe.partitions * stripe.run
+        if first_tile <= tile and tile < first_tile + stripe.run:
+            scores = unit.probabilities[:, 0, column : column + keys]
+            scores = scores.reshape_dim(1, (stripe.partitions, stripe.run))
+            stop = min(tile + transposes_per_bank(rows), first_tile + stripe.run)
+            sources = []
+            for index in range(tile, stop):
+                sources.append(scores[:, :, index - first_tile])
+            tensor_transpose(unit.transposed[: stripe.partitions, tile:stop, :], sources)
+        first_tile += stripe.run
+        column += keys
+
+
+def _weigh(unit: Unit, _: int) -> None:
+    state = unit.state
+    values = unit.block.values
+    rows, heads, d_head = state.output.shape
+    sums = psum((rows, heads, d_head))
+    for head in range(heads):
+        for tile in range(len(values)):
+            weights = unit.transposed[: values[tile].shape[0], head * len(values) + tile, :]
+            nisa.nc_matmul(
+                dst=sums[:, head, :], stationary=weights, moving=values[tile], accumulate=tile > 0
+            )
+    if unit.is_first:
+        state.total = unit.sums
+        state.weighted = sums
+        if not unit.is_last:
+            state.weighted = sbuf(sums.shape, nl.float32)
+            scalar_copy(state.weighted, sums)
+    else:
+        for head in range(heads):
+            decay = unit.decay[:, head : head + 1]
+            _decay_and_add(state.total[:, head : head + 1], decay, unit.sums[:, head : head + 1])
+            _decay_and_add(state.weighted[:, head, :], decay, sums[:, head, :])
+    if unit.is_last:
+        inverse = sbuf((rows, heads), nl.float32)
+        nisa.reciprocal(dst=inverse, data=state.total)
+        factors = repeat(inverse, 2, d_head)
+        nisa.tensor_tensor(dst=state.output, data1=state.weighted, data2=factors, op=nl.multiply)
+
+
+def _decay_and_add(running: nl.NkiTensor, decay: nl.NkiTensor, term: nl.NkiTensor) -> None:
+    nisa.scalar_tensor_tensor(
+        dst=running, data=running, op0=nl.multiply, operand0=decay, op1=nl.add, operand1=term
+    )
+
+
+def _steps(function: Any, unit: Unit, count: int) -> list[Task]:
+    tasks: list[Task] = []
+    for index in range(count):
+        tasks.append((1, function, unit, index))
+    return tasks
+
+
+def _transpose_tasks(unit: Unit) -> list[Task]:
+    rows, heads = unit.state.negated_peak.shape
+    if unit.block.stripes == None:
+        parts = transpose_parts(heads * _key_count(unit.block), not is_gen2())
+        return _steps(_transpose_dense, unit, parts)
+    tasks: list[Task] = []
+    first = 0
+    for stripe in unit.block.stripes:
+        for tile in range(first, first + stripe.run, transposes_per_bank(rows)):
+            tasks.append((1, _transpose_striped, unit, tile))
+        first += stripe.run
+    return tasks
+
+
+@dataclass
+class Pipeline(nl.NKIObject):
+    """The units in flight, each named for the stage that it takes next."""
+
+    to_exponentiate: Any = None
+    to_transpose: Any = None
+    to_weigh: Any = None
+
+    def step(self, unit: Any) -> list[Task]:
+        """The tasks that take in a unit, or None, and move the others on by one stage."""
+        tasks: list[Task] = []
+        if unit != None:
+            pairs = ceil_div(len(unit.state.queries), 2)
+            tasks = _steps(_score, unit, pairs * len(unit.block.chunks))
+        if self.to_transpose != None:
+            tasks = interleave(tasks, _transpose_tasks(self.to_transpose))
+        if self.to_exponentiate != None:
+            heads = len(self.to_exponentiate.state.queries)
+            tasks = interleave(_steps(_exponentiate, self.to_exponentiate, heads), tasks)
+        if self.to_weigh != None:
+            tasks = interleave(tasks, _steps(_weigh, self.to_weigh, 1))
+        self.to_weigh = self.to_transpose
+        self.to_transpose = self.to_exponentiate
+        self.to_exponentiate = unit
+        return tasks

@@ -1,0 +1,106 @@
+"""The paged KV cache as kernels see it: rows of HBM, reached by gather and scatter.
+
+A row of `values` is one token of one head. A row of `keys` is the same in bf16; in FP8 it is two
+consecutive tokens, interleaved. Slot indices name the row of KV head 0, and one DMA reaches the
+other heads at a fixed stride.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.geometry import Heads
+from nkilib.kernels.hardware import TILE, is_gen4, sbuf
+from nkilib.kernels.moves import converted, load_broadcast
+
+
+@dataclass
+class Cache(nl.NKIObject):
+    k_cache: nl.NkiTensor  # the arguments themselves
+    v_cache: nl.NkiTensor
+    keys: nl.NkiTensor  # HBM [rows, d] bf16, or [rows / 2, 2 d] FP8
+    values: nl.NkiTensor  # HBM [rows, d]
+    tables: nl.NkiTensor  # HBM [batch, width] int32
+    priors: nl.NkiTensor  # SBUF [128, 1 or batch] fp32, the same in every partition
+    kv_heads: int
+    block_size: int
+    d_head: int
+    is_packed: bool
+    k_scale: Any = None  # SBUF [128, 1] fp32, for FP8
+    v_scale: Any = None
+    k_inverse: Any = None
+    v_inverse: Any = None
+
+
+def open_cache(
+    k_cache: nl.NkiTensor,
+    v_cache: nl.NkiTensor,
+    block_tables: nl.NkiTensor,
+    prior_tokens: nl.NkiTensor,
+) -> Cache:
+    """Describe the caches and load the priors. FP8 also needs `load_scales`."""
+    blocks, kv_heads, block_size, d_head = v_cache.shape
+    rows = blocks * kv_heads * block_size
+    is_packed = v_cache.dtype != nl.bfloat16
+    keys = k_cache.reshape((rows // 2, 2 * d_head) if is_packed else (rows, d_head))
+    values = v_cache.reshape((rows, d_head))
+    priors = converted(load_broadcast(prior_tokens, 0, prior_tokens.shape[0], TILE), nl.float32)
+    return Cache(
+        k_cache,
+        v_cache,
+        keys,
+        values,
+        block_tables,
+        priors,
+        kv_heads,
+        block_size,
+        d_head,
+        is_packed,
+    )
+
+
+def load_scales(cache: Cache, k_scale: Any, v_scale: Any) -> None:
+    if not cache.is_packed:
+        return
+    cache.k_scale = load_broadcast(k_scale, 0, 1, TILE)
+    cache.v_scale = load_broadcast(v_scale, 0, 1, TILE)
+    cache.k_inverse = sbuf((TILE, 1), nl.float32)
+    cache.v_inverse = sbuf((TILE, 1), nl.float32)
+    nisa.reciprocal(dst=cache.k_inverse, data=cache.k_scale)
+    nisa.reciprocal(dst=cache.v_inverse, data=cache.v_scale)
+
+
+def prior_of(cache: Cache, sequence: int) -> nl.NkiTensor:
+    """SBUF [128, 1] fp32: how many tokens of one sequence are cached."""
+    column = sequence if cache.priors.shape[1] > 1 else 0
+    return cache.priors[:, column : column + 1]
+
+
+def largest_code(dtype: Any) -> float:
+    """The clamp for an FP8 type. Before trn3 the chip reads e4m3fn as e4m3."""
+    if dtype == nl.float8_e5m2:
+        return 57344.0
+    return 448.0 if dtype == nl.float8_e4m3fn and is_gen4() else 240.0
+
+
+def matmul_dtype(dtype: Any) -> Any:
+    """The type under which the Tensor engine takes a cache's codes."""
+    return nl.float8_e4m3 if dtype == nl.float8_e4m3fn and not is_gen4() else dtype
+
+
+def rows_at(
+    cache: Cache, plane: nl.NkiTensor, indices: nl.NkiTensor, heads: Heads, rows: int
+) -> nl.NkiTensor:
+    """View `cache.keys` or `cache.values` as [P, KV heads, `rows` rows], from [P, 1] indices."""
+    row = plane.shape[1]
+    head = cache.block_size * cache.d_head
+    pattern = [[row, indices.shape[0]], [head, heads.kv_count], [1, rows * row]]
+    return plane.ap(pattern, offset=heads.first_kv * head, vector_offset=indices, indirect_dim=0)
+
+
+def wait_for_other_core(cache: Cache) -> None:
+    """Order every earlier access to the caches, on either core, before every later one."""
+    nisa.core_barrier(data=cache.k_cache, cores=(0, 1))
+    nisa.core_barrier(data=cache.v_cache, cores=(0, 1))

@@ -1,0 +1,181 @@
+"""The cache-write stage: quantize one tile of new K and V, and scatter it to its slots.
+
+Packed keys are written as whole pairs, since a DMA of single bytes is slow. Each odd token takes
+its predecessor along. Where a pair is only half new, the old pair is read first and merged.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.cache import Cache, largest_code, rows_at
+from nkilib.kernels.geometry import Heads
+from nkilib.kernels.hardware import TILE, sbuf
+from nkilib.kernels.lanes import apply
+from nkilib.kernels.moves import spread
+from nkilib.kernels.slots import (
+    TILES_PER_LOOKUP,
+    Slots,
+    first_position_kept,
+    slots_of_new_tiles,
+)
+
+
+@dataclass
+class Write(nl.NKIObject):
+    """One tile on its way to the cache."""
+
+    cache: Cache
+    heads: Heads
+    keys: nl.NkiTensor  # SBUF [tokens, KV heads, d] bf16, after RoPE
+    values: nl.NkiTensor
+    key_before: Any  # SBUF [1, KV heads, d]: the new token before the tile, if there is one
+    is_edge: bool  # the tile holds the first or last new token of a sequence
+    has_neighbours: bool = True  # false if no sequence has two new tokens
+    slots: Any = None
+    column: int = 0  # of `slots`
+    shifted: Any = None  # `keys`, one partition down
+    pairs: Any = None  # SBUF [tokens, KV heads, 2 d] FP8
+
+
+def _column(write: Write, tile: nl.NkiTensor) -> nl.NkiTensor:
+    return tile[: write.keys.shape[0], write.column : write.column + 1]
+
+
+def _key_rows(write: Write) -> nl.NkiTensor:
+    indices = _column(write, write.slots.key_rows)
+    return rows_at(write.cache, write.cache.keys, indices, write.heads, 1)
+
+
+def _quantize(dst: nl.NkiTensor, src: nl.NkiTensor, inverse_scale: nl.NkiTensor) -> None:
+    limit = largest_code(dst.dtype)
+    scaled = apply(src, nl.multiply, inverse_scale[: src.shape[0], :], nl.minimum, limit)
+    nisa.tensor_scalar(
+        dst=dst, data=scaled, op0=nl.maximum, operand0=-limit, engine=nisa.engine.vector
+    )
+
+
+def begin_write(write: Write, _: int) -> None:
+    """Start the DMAs that packed keys wait for. Put other work before `finish_write`."""
+    if not write.cache.is_packed:
+        return
+    tokens, heads, d_head = write.keys.shape
+    write.pairs = sbuf((tokens, heads, 2 * d_head), write.cache.keys.dtype)
+    if write.has_neighbours:
+        write.shifted = sbuf(write.keys.shape, nl.bfloat16)
+        first = write.keys[:1, :, :] if write.key_before == None else write.key_before
+        nisa.dma_copy(dst=write.shifted[:1, :, :], src=first)
+        if tokens > 1:
+            nisa.dma_copy(dst=write.shifted[1:, :, :], src=write.keys[: tokens - 1, :, :])
+    if write.is_edge:
+        nisa.memset(dst=write.pairs.view(nl.uint8), value=0, engine=nisa.engine.vector)
+        nisa.dma_copy(dst=write.pairs, src=_key_rows(write), oob_mode=nisa.oob_mode.skip)
+
+
+def _merge(write: Write, lane: nl.NkiTensor, codes: nl.NkiTensor, flags: nl.NkiTensor) -> None:
+    predicate = spread(_column(write, flags), codes.shape[1], codes.shape[2])
+    nisa.tensor_copy_predicated(dst=lane, src=codes.view(nl.uint8), predicate=predicate)
+
+
+def _pack_keys(write: Write) -> None:
+    shape = write.keys.shape
+    inverse = write.cache.k_inverse
+    if not write.is_edge:
+        lanes = write.pairs.reshape_dim(2, (shape[2], 2))
+        _quantize(lanes[:, :, :, 0], write.shifted, inverse)
+        _quantize(lanes[:, :, :, 1], write.keys, inverse)
+        return
+    # As bytes, so that the old half survives whatever it holds.
+    lanes = write.pairs.view(nl.uint8).reshape_dim(2, (shape[2], 2))
+    codes = sbuf(shape, write.pairs.dtype)
+    _quantize(codes, write.keys, inverse)
+    _merge(write, lanes[:, :, :, 0], codes, write.slots.is_even)
+    _merge(write, lanes[:, :, :, 1], codes, write.slots.is_odd)
+    if write.has_neighbours:
+        codes = sbuf(shape, write.pairs.dtype)
+        _quantize(codes, write.shifted, inverse)
+        _merge(write, lanes[:, :, :, 0], codes, write.slots.follows_new)
+
+
+def finish_write(write: Write, _: int) -> None:
+    cache = write.cache
+    keys = write.keys
+    values = write.values
+    if cache.is_packed:
+        _pack_keys(write)
+        keys = write.pairs
+        values = sbuf(write.values.shape, cache.values.dtype)
+        _quantize(values, write.values, cache.v_inverse)
+    value_rows = rows_at(
+        cache, cache.values, _column(write, write.slots.value_rows), write.heads, 1
+    )
+    nisa.dma_copy(dst=_key_rows(write), src=keys, oob_mode=nisa.oob_mode.skip)
+    nisa.dma_copy(dst=value_rows, src=values, oob_mode=nisa.oob_mode.skip)
+
+
+@dataclass
+class Writer(nl.NKIObject):
+    """Writes consecutive tiles of one sequence, looking their slots up a group at a time."""
+
+    cache: Cache
+    heads: Heads
+    sequence: int
+    tokens: int
+    first_tile: int
+    stop_tile: int
+    first_kept: Any = None
+    slots: Any = None
+    last_key: Any = None  # SBUF [1, KV heads, d]
+
+    def find_slots(self, tile: int) -> None:
+        """Call for every tile, in order, some time before `write`."""
+        if tile == self.first_tile and tile * TILE < self.cache.block_size:
+            self.first_kept = first_position_kept(self.cache, self.sequence, self.tokens)
+        if (tile - self.first_tile) % TILES_PER_LOOKUP == 0:
+            count = min(TILES_PER_LOOKUP, self.stop_tile - tile)
+            self.slots = slots_of_new_tiles(
+                self.cache, self.sequence, tile, count, self.tokens, self.first_kept
+            )
+
+    def follow(self, keys: nl.NkiTensor) -> None:
+        """Note the keys of the tile before the next one to be written."""
+        self.last_key = keys[TILE - 1 : TILE, :, :]
+
+    def begin(self, tile: int, slots: Slots, keys: nl.NkiTensor, values: nl.NkiTensor) -> Write:
+        """Begin to write [128, KV heads, d] tiles; `finish_write` does the rest."""
+        count = min(TILE, self.tokens - tile * TILE)
+        is_edge = tile == 0 or (tile + 1) * TILE >= self.tokens
+        write = Write(
+            self.cache, self.heads, keys[:count, :, :], values[:count, :, :], self.last_key, is_edge
+        )
+        write.slots = slots
+        write.column = (tile - self.first_tile) % TILES_PER_LOOKUP
+        begin_write(write, 0)
+        self.follow(keys)
+        return write
+
+
+def write_from_hbm(writer: Writer, keys: nl.NkiTensor, values: nl.NkiTensor) -> None:
+    """Write all of a writer's tiles, from one sequence's K and V as [tokens, KV heads, d]."""
+    heads = writer.heads
+    size = (TILE, heads.kv_count, keys.shape[2])
+    pending = None
+    for tile in range(max(0, writer.first_tile - 1), writer.stop_tile):
+        stop = min(writer.tokens, (tile + 1) * TILE)
+        loaded = []
+        for source in (keys, values):
+            rows = source[tile * TILE : stop, heads.first_kv : heads.first_kv + heads.kv_count, :]
+            loaded.append(sbuf(size, nl.bfloat16))
+            nisa.dma_copy(dst=loaded[-1][: stop - tile * TILE], src=rows)
+        if tile < writer.first_tile:
+            writer.follow(loaded[0])
+            continue
+        writer.find_slots(tile)
+        write = writer.begin(tile, writer.slots, loaded[0], loaded[1])
+        if pending != None:
+            finish_write(pending, 0)
+        pending = write
+    if pending != None:
+        finish_write(pending, 0)

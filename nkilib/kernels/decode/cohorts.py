@@ -1,0 +1,146 @@
+"""Run-time indices for this core's cohorts: which runs to gather, and what each row sees.
+
+Every tile has a column per cohort, so one instruction serves them all.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import nki.language as nl
+
+from nkilib.kernels.attention import negated_sinks
+from nkilib.kernels.cache import Cache, prior_of
+from nkilib.kernels.decode.gather import Runs
+from nkilib.kernels.decode.plan import DecodePlan
+from nkilib.kernels.geometry import Geometry, prior_reach
+from nkilib.kernels.hardware import TILE
+from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
+from nkilib.kernels.moves import load_broadcast
+from nkilib.kernels.slots import Places, lacks_block, look_up_each, look_up_run, rows_of
+
+
+@dataclass
+class Cohorts(nl.NKIObject):
+    shape: Geometry
+    plan: DecodePlan
+    cache: Cache
+    first: int
+    count: int
+    # SBUF [128 (row), cohorts] fp32: the first and last column of scores that a row sees.
+    first_prior: Any = None  # counted from the start of the first group
+    last_prior: Any = None
+    first_new: Any = None  # counted from the cohort's first sequence's first new token
+    last_new: Any = None
+    sink_columns: Any = None  # of the first pack, in `sinks`
+    sinks: Any = None  # SBUF [128, sequences * query heads]
+
+
+def _window_start(cohorts: Cohorts, priors: nl.NkiTensor) -> nl.NkiTensor:
+    """The position at which a sequence's first run starts."""
+    oldest = apply(priors, nl.subtract, float(prior_reach(cohorts.shape)), nl.maximum, 0.0)
+    return apply(quotient(oldest, cohorts.plan.run), nl.multiply, float(cohorts.plan.run))
+
+
+def priors_of(cache: Cache, sequences: nl.NkiTensor) -> nl.NkiTensor:
+    """The prior of each sequence that a [P, n] tile names."""
+    rows, columns = sequences.shape
+    if cache.priors.shape[1] == 1:
+        return cache.priors[:rows, :].broadcast(1, columns)
+    return pick(cache.priors[:rows, :], sequences)
+
+
+def _runs_at(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:
+    cache = cohorts.cache
+    has_block = apply(lacks_block(cache, places), nl.equal, 0.0)
+    value_rows, key_rows, _ = rows_of(cache, places)
+    stop = combine(places.positions, nl.multiply, -1.0, nl.add, priors)
+    first = apply(stop, nl.subtract, float(prior_reach(cohorts.shape)))
+    # An entry past the prior may be stale, and name no block at all.
+    is_live = combine(stop, nl.greater, 0.0, nl.multiply, has_block)
+    value_rows = combine(value_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
+    key_rows = combine(key_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
+    return Runs(value_rows, key_rows, first, combine(stop, nl.maximum, 0.0, nl.multiply, is_live))
+
+
+def look_up_cohorts(cohorts: Cohorts) -> tuple[Places, nl.NkiTensor]:
+    """For cohorts of one group each: start to find their runs, a column per cohort."""
+    plan = cohorts.plan
+    rows = plan.cohort_sequences * plan.runs
+    start = cohorts.first * plan.cohort_tokens
+    sequences = quotient(
+        ramp(rows, cohorts.count, start, 0, plan.cohort_tokens), cohorts.shape.tokens
+    )
+    runs = ramp(rows, cohorts.count, 0, 1, 0)
+    if plan.cohort_sequences > 1:
+        within = quotient(runs, plan.runs)
+        runs = remainder(runs, within, plan.runs)
+        sequences = combine(within, nl.multiply, 1.0, nl.add, sequences)
+    priors = priors_of(cohorts.cache, sequences)
+    positions = combine(runs, nl.multiply, float(plan.run), nl.add, _window_start(cohorts, priors))
+    return look_up_each(cohorts.cache, sequences, positions), priors
+
+
+def runs_of_cohorts(cohorts: Cohorts, found: tuple[Places, nl.NkiTensor]) -> Runs:
+    return _runs_at(cohorts, found[0], found[1])
+
+
+def runs_of_sequence(cohorts: Cohorts, sequence: int, first_group: int, groups: int) -> Runs:
+    """For a long context: the runs of some groups of one sequence, a column per group."""
+    plan = cohorts.plan
+    prior = prior_of(cohorts.cache, sequence)
+    step = plan.group_runs * plan.run
+    offsets = ramp(TILE, groups, first_group * step, plan.run, step)
+    origin = _window_start(cohorts, prior)
+    places = look_up_run(
+        cohorts.cache, sequence, origin, first_group * step, offsets, groups * step
+    )
+    return _runs_at(cohorts, places, prior.broadcast(1, groups))
+
+
+def find_bounds(cohorts: Cohorts, sink: Any) -> None:
+    """Fill in what each row sees, and where its sink is."""
+    shape = cohorts.shape
+    plan = cohorts.plan
+    rows = ramp(TILE, cohorts.count, 0, 1, 0)
+    within = quotient(rows, plan.rows_per_token)
+    start = cohorts.first * plan.cohort_tokens
+    tokens = combine(
+        within, nl.multiply, 1.0, nl.add, ramp(TILE, cohorts.count, start, 0, plan.cohort_tokens)
+    )
+    sequences = quotient(tokens, shape.tokens)
+    steps = remainder(tokens, sequences, shape.tokens)
+    neighbours = quotient(within, shape.tokens)  # sequences before the row's in its cohort
+    opening = apply(steps, nl.subtract, float(shape.window - 1))  # relative to the prior's end
+
+    cohorts.last_new = combine(neighbours, nl.multiply, float(shape.tokens), nl.add, steps)
+    first_new = apply(opening, nl.maximum, 0.0)
+    cohorts.first_new = combine(neighbours, nl.multiply, float(shape.tokens), nl.add, first_new)
+    if plan.runs > 0:
+        priors = priors_of(cohorts.cache, sequences)
+        keys = float(plan.runs * plan.run)
+        position_zero = combine(
+            neighbours, nl.multiply, keys, nl.subtract, _window_start(cohorts, priors)
+        )
+        cohorts.last_prior = combine(priors, nl.subtract, 1.0, nl.add, position_zero)
+        oldest = combine(priors, nl.multiply, 1.0, nl.add, opening)
+        cohorts.first_prior = combine(oldest, nl.maximum, 0.0, nl.add, position_zero)
+    if sink != None:
+        first = start // shape.tokens
+        stop = min(
+            shape.batch, (start + cohorts.count * plan.cohort_tokens - 1) // shape.tokens + 1
+        )
+        cohorts.sinks = load_broadcast(
+            sink, first * shape.q_heads, (stop - first) * shape.q_heads, TILE
+        )
+        heads = remainder(rows, within, plan.rows_per_token)
+        sequences = apply(sequences, nl.subtract, float(first))
+        cohorts.sink_columns = combine(sequences, nl.multiply, float(shape.q_heads), nl.add, heads)
+
+
+def sinks_of_pack(cohorts: Cohorts, pack: int) -> nl.NkiTensor:
+    """Negated sinks as [128 (row), cohorts]."""
+    sinks = None
+    if cohorts.sinks != None:
+        columns = apply(cohorts.sink_columns, nl.add, float(pack * cohorts.plan.rows_per_token))
+        sinks = pick(cohorts.sinks, columns)
+    return negated_sinks(sinks, TILE, cohorts.count)

@@ -1,0 +1,134 @@
+"""The cache-read stage of decode: a group of runs, gathered whole and made ready for attention.
+
+One DMA index fetches a run of every head in the pack, so a run may hold slots that no query
+sees. Those are zeroed as bits before any matmul meets them. FP8 stays as codes: the key scale
+goes into Q, and the value scale into the result.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.cache import Cache, matmul_dtype, rows_at
+from nkilib.kernels.geometry import Heads
+from nkilib.kernels.hardware import TILE, is_gen2, sbuf
+from nkilib.kernels.lanes import apply, combine
+from nkilib.kernels.moves import repeat, tensor_transpose, transposed_in_psum, transposes_per_bank
+
+_WORD_BYTES = 4
+
+
+@dataclass
+class Runs(nl.NKIObject):
+    """Where runs are, as SBUF [128 (run), columns]."""
+
+    value_rows: nl.NkiTensor  # uint32; row 0 stands in for a run without a block
+    key_rows: nl.NkiTensor
+    first_live: nl.NkiTensor  # fp32: a query may see the run's tokens first_live:stop_live
+    stop_live: nl.NkiTensor
+
+
+@dataclass
+class Group(nl.NKIObject):
+    cache: Cache
+    heads: Heads
+    run: int
+    count: int  # of runs
+    byte_tokens: Any = None  # see `byte_tokens`
+    runs: Any = None
+    column: int = 0  # of `runs`
+    raw_keys: Any = None  # SBUF [runs, KV heads, run * d]
+    raw_values: Any = None
+    keys: Any = None  # SBUF [KV heads * d, runs, ...]: free axes in the order of positions
+    values: Any = None  # SBUF [runs, run, KV heads * d]
+
+
+def byte_tokens(cache: Cache, run: int) -> nl.NkiTensor:
+    """The token that owns each byte of one word from each row of a run: V's rows, then K's."""
+    key_bytes = run // 2 * _WORD_BYTES if cache.is_packed else 0
+    tile = sbuf((TILE, run * _WORD_BYTES + key_bytes), nl.float32)
+    nisa.iota(dst=tile[:, : run * _WORD_BYTES], pattern=[[1, run], [0, _WORD_BYTES]])
+    if cache.is_packed:
+        nisa.iota(dst=tile[:, run * _WORD_BYTES :], pattern=[[2, run // 2], [0, 2], [1, 2]])
+    return tile
+
+
+def _column(group: Group, tile: nl.NkiTensor) -> nl.NkiTensor:
+    return tile[: group.count, group.column : group.column + 1]
+
+
+def _gather(group: Group, plane: nl.NkiTensor, indices: nl.NkiTensor) -> nl.NkiTensor:
+    elements = group.run * group.cache.d_head
+    tile = sbuf((group.count, group.heads.kv_count, elements), plane.dtype)
+    rows = elements // plane.shape[1]
+    nisa.dma_copy(
+        dst=tile, src=rows_at(group.cache, plane, _column(group, indices), group.heads, rows)
+    )
+    return tile
+
+
+def gather(group: Group, _: int) -> None:
+    group.raw_keys = _gather(group, group.cache.keys, group.runs.key_rows)
+    group.raw_values = _gather(group, group.cache.values, group.runs.value_rows)
+
+
+def _cleaned(raw: nl.NkiTensor, mask: nl.NkiTensor) -> nl.NkiTensor:
+    """[runs, rows, heads * words] int32, from [runs, heads, ...] and a mask word for each row."""
+    count, rows = mask.shape
+    heads = raw.shape[1]
+    words = raw.view(nl.int32).reshape_dim(2, (rows, -1)).permute((0, 2, 1, 3))
+    clean = sbuf(words.shape, nl.int32)
+    nisa.tensor_tensor(
+        dst=clean,
+        data1=words,
+        data2=repeat(repeat(mask, 2, heads), 3, words.shape[3]),
+        op=nl.bitwise_and,
+        engine=nisa.engine.vector,
+    )
+    return clean.reshape((count, rows, heads * words.shape[3]))
+
+
+def _transposed_pairs(pairs: nl.NkiTensor, dtype: Any) -> nl.NkiTensor:
+    """From trn2 on a transpose is bit-exact, so two FP8 codes can ride in one bf16."""
+    count, rows, depth = pairs.shape
+    result = sbuf((depth, rows, count), nl.bfloat16)
+    for first in range(0, rows, transposes_per_bank(count)):
+        stop = min(rows, first + transposes_per_bank(count))
+        sources = []
+        for row in range(first, stop):
+            sources.append(pairs[:, row, :])
+        bank = transposed_in_psum(sources)
+        nisa.tensor_copy(dst=result[:, first:stop, :], src=bank, engine=nisa.engine.vector)
+    return result.view(dtype).reshape_dim(2, (count, 2)).permute((0, 2, 1, 3))
+
+
+def _transposed_keys(group: Group, words: nl.NkiTensor) -> nl.NkiTensor:
+    dtype = matmul_dtype(group.cache.keys.dtype)
+    is_packed = group.cache.is_packed
+    if is_packed and not is_gen2():
+        return _transposed_pairs(words.view(nl.bfloat16), dtype)
+    keys = words.view(dtype)
+    sources = []
+    for token in range(group.run):
+        sources.append(keys[:, token // 2, token % 2 :: 2] if is_packed else keys[:, token, :])
+    result = sbuf((sources[0].shape[1], group.run, group.count), nl.bfloat16)
+    tensor_transpose(result, sources)
+    return result.permute((0, 2, 1))
+
+
+def prepare(group: Group, _: int) -> None:
+    """Fill `keys` and `values`."""
+    tokens = group.byte_tokens[: group.count, :]
+    live = apply(
+        tokens, nl.greater_equal, _column(group, group.runs.first_live), nl.multiply, 255.0
+    )
+    live = combine(
+        tokens, nl.less, _column(group, group.runs.stop_live), nl.multiply, live, nl.uint8
+    )
+    masks = live.view(nl.int32)
+    value_mask = masks[:, : group.run]
+    key_mask = masks[:, group.run :] if group.cache.is_packed else value_mask
+    group.keys = _transposed_keys(group, _cleaned(group.raw_keys, key_mask))
+    group.values = _cleaned(group.raw_values, value_mask).view(matmul_dtype(group.raw_values.dtype))

@@ -1,0 +1,145 @@
+"""Moving tiles about: broadcasts, copies and transposes, by the best route of each generation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_index, is_gen2, sbuf
+from nkilib.kernels.tasks import Task
+
+
+def repeat(tile: nl.NkiTensor, dim: int, count: int) -> nl.NkiTensor:
+    """A view with a new free axis along which the tile repeats."""
+    return tile.expand_dim(dim).broadcast(dim, count)
+
+
+def spread(column: nl.NkiTensor, outer: int, inner: int) -> nl.NkiTensor:
+    """View a [P, 1] column as [P, outer, inner]."""
+    return repeat(column.broadcast(1, outer), 2, inner)
+
+
+def load_broadcast(source: nl.NkiTensor, start: int, count: int, rows: int) -> nl.NkiTensor:
+    """Load `count` consecutive elements of a whole HBM tensor into each of `rows` partitions."""
+    tile = sbuf((rows, count), source.dtype)
+    nisa.dma_copy(dst=tile, src=source.ap([[0, rows], [1, count]], offset=start))
+    return tile
+
+
+def converted(tile: nl.NkiTensor, dtype: Any) -> nl.NkiTensor:
+    result = sbuf(tile.shape, dtype)
+    nisa.tensor_copy(dst=result, src=tile, engine=nisa.engine.vector)
+    return result
+
+
+def scalar_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scale: Any = 1.0) -> None:
+    """Copy on the Scalar engine, where trn1 has no `tensor_copy`."""
+    nisa.activation(dst=dst, op=nl.copy, data=src, scale=scale)
+
+
+def add_other_cores(tile: nl.NkiTensor) -> None:
+    """Add the other core's copy of a tile to this core's. Both end with the same bits."""
+    other = 1 - core_index()
+    received = sbuf(tile.shape, tile.dtype)
+    nisa.sendrecv(src=tile, dst=received, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+    nisa.tensor_tensor(dst=tile, data1=tile, data2=received, op=nl.add)
+
+
+def transposed_in_psum(sources: list[nl.NkiTensor]) -> nl.NkiTensor:
+    """Transpose like [rows, width] tiles into one PSUM bank, as [width, len(sources), rows]."""
+    rows, width = sources[0].shape
+    dtype = nl.float32 if is_gen2() else sources[0].dtype
+    # An even pitch keeps 16-bit results on the 4-byte boundaries that PSUM needs.
+    bank = nl.ndarray((width, len(sources), rows + rows % 2), dtype=dtype, buffer=nl.psum)
+    for index in range(len(sources)):
+        nisa.nc_transpose(dst=bank[:, index, :rows], data=sources[index], engine=nisa.engine.tensor)
+    return bank[:, :, :rows]
+
+
+def transposes_per_bank(rows: int) -> int:
+    return BANK // (rows + rows % 2)
+
+
+def tensor_transpose(dst: nl.NkiTensor, sources: list[nl.NkiTensor], scale: Any = 1.0) -> None:
+    """dst[:, i, :] = sources[i].T * scale, through the Tensor and Scalar engines."""
+    step = transposes_per_bank(sources[0].shape[0])
+    for first in range(0, len(sources), step):
+        stop = min(first + step, len(sources))
+        scalar_copy(dst[:, first:stop, :], transposed_in_psum(sources[first:stop]), scale)
+
+
+@dataclass
+class Transpose(nl.NKIObject):
+    """Turns a token-major tile into a stack of feature-major ones."""
+
+    dst: nl.NkiTensor  # SBUF [128 (feature), ceil(width / 128), rows]
+    src: nl.NkiTensor  # [rows, width]; in SBUF, or in HBM if `by_dma`
+    by_dma: bool  # trn2 and later: spares the Tensor engine, at a few microseconds' latency
+
+
+def transpose_parts(width: int, by_dma: bool) -> int:
+    """How many calls of `transpose_part` a tile of this width takes."""
+    return 1 if by_dma else ceil_div(width, BANK)
+
+
+def transpose_part(work: Transpose, part: int) -> None:
+    width = work.src.shape[1]
+    start = 0 if work.by_dma else part * BANK
+    stop = width if work.by_dma else min(width, start + BANK)
+    whole = stop - stop % TILE
+    if whole > start:
+        _transpose_columns(work, start, whole, TILE)
+    if stop > whole:
+        _transpose_columns(work, whole, stop, stop - whole)
+
+
+def _transpose_columns(work: Transpose, start: int, stop: int, width: int) -> None:
+    count = (stop - start) // width
+    dst = work.dst[:width, start // TILE : start // TILE + count, :]
+    src = work.src[:, start:stop].reshape_dim(1, (count, width))
+    if work.by_dma:
+        nisa.dma_transpose(dst=dst.expand_dim(1), src=src.expand_dim(1), axes=(3, 1, 2, 0))
+        return
+    sources = []
+    for index in range(count):
+        sources.append(src[:, index, :])
+    tensor_transpose(dst, sources)
+
+
+def transpose_tasks(dst: nl.NkiTensor, src: nl.NkiTensor, by_dma: bool) -> list[Task]:
+    """Tasks that carry out a `Transpose`, weighted in Tensor cycles."""
+    work = Transpose(dst, src, by_dma)
+    tasks: list[Task] = []
+    for part in range(transpose_parts(src.shape[1], by_dma)):
+        tasks.append((1 if by_dma else BANK, transpose_part, work, part))
+    return tasks
+
+
+def feature_stack(width: int) -> nl.NkiTensor:
+    """Room for `width` features of one token tile: [128 (feature), tiles, 128 (token)]."""
+    return sbuf((TILE, ceil_div(width, TILE), TILE), nl.bfloat16)
+
+
+def _load(pair: tuple[nl.NkiTensor, nl.NkiTensor], _: int) -> None:
+    nisa.dma_copy(dst=pair[0], src=pair[1])
+
+
+def dma_task(dst: nl.NkiTensor, src: nl.NkiTensor) -> Task:
+    return (1, _load, (dst, src), 0)
+
+
+def _fill(work: tuple[nl.NkiTensor, float], _: int) -> None:
+    nisa.memset(dst=work[0], value=work[1], engine=nisa.engine.vector)
+
+
+def fill_task(tile: nl.NkiTensor, value: float) -> Task:
+    return (1, _fill, (tile, value), 0)
+
+
+def load_transposed_tasks(dst: nl.NkiTensor, src: nl.NkiTensor) -> tuple[list[Task], list[Task]]:
+    """Bring HBM rows into a feature stack. Returns the DMA, and the work that waits for it."""
+    if not is_gen2():
+        return transpose_tasks(dst, src, True), []
+    staged = sbuf(src.shape, src.dtype)
+    return [dma_task(staged, src)], transpose_tasks(dst, staged, False)

@@ -1,0 +1,190 @@
+"""From positions in a sequence to rows of the paged cache, at run time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.cache import Cache, prior_of
+from nkilib.kernels.hardware import TILE, ceil_div, sbuf
+from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
+from nkilib.kernels.moves import converted, load_broadcast
+
+# Added to a row to drop it: the cast to uint32 saturates, and DMA skips what is out of range.
+_OUT_OF_RANGE = 8589934592.0
+# Tiles of tokens looked up together, which bounds the scratch space whatever the context.
+TILES_PER_LOOKUP = 32
+
+
+@dataclass
+class Places(nl.NKIObject):
+    """Where some positions lie. The fields are SBUF tiles of one shape."""
+
+    positions: nl.NkiTensor
+    logical: nl.NkiTensor  # column of the block table
+    blocks: nl.NkiTensor  # its entry; junk for a position outside the table
+
+
+@dataclass
+class Slots(nl.NKIObject):
+    """DMA indices for tiles of tokens, as [token, tile]. Dropped tokens are out of range."""
+
+    value_rows: nl.NkiTensor  # uint32
+    key_rows: nl.NkiTensor  # uint32
+    is_odd: Any = None  # uint8, for packed keys: the token is the second of its pair
+    is_even: Any = None  # uint8, for writing them
+    follows_new: Any = None  # uint8: it is odd, and the first of its pair is a new token too
+
+
+def look_up_run(
+    cache: Cache, sequence: int, origin: nl.NkiTensor, start: int, offsets: nl.NkiTensor, span: int
+) -> Places:
+    """Place [128, n] offsets from a position in one sequence, all in start:start + span."""
+    width = cache.tables.shape[1]
+    count = min(width, ceil_div(span, cache.block_size) + 1)
+    positions = apply(offsets, nl.add, origin)
+    logical = quotient(positions, cache.block_size)
+    if count == width:
+        entries = load_broadcast(cache.tables, sequence * width, width, TILE)
+        return Places(positions, logical, pick(entries, logical))
+    first = quotient(apply(origin, nl.add, float(start)), cache.block_size)
+    first = apply(first, nl.maximum, 0.0, nl.minimum, float(width - count))
+    source = cache.tables.ap(
+        [[0, TILE], [1, count]],
+        offset=sequence * width,
+        scalar_offset=converted(first[:1, :], nl.int32),
+        indirect_dim=1,
+    )
+    entries = sbuf((TILE, count), nl.int32)
+    nisa.dma_copy(dst=entries, src=source)
+    return Places(positions, logical, pick(entries, apply(logical, nl.subtract, first)))
+
+
+def look_up_each(cache: Cache, sequences: nl.NkiTensor, positions: nl.NkiTensor) -> Places:
+    """Place [P, n] positions in the sequences that a like tile names, by one gather per column."""
+    batch, width = cache.tables.shape
+    rows, columns = positions.shape
+    logical = quotient(positions, cache.block_size)
+    inside = apply(logical, nl.maximum, 0.0, nl.minimum, float(width - 1))
+    entries = combine(sequences, nl.multiply, float(width), nl.add, inside)
+    entries = apply(entries, nl.minimum, float(batch * width - 1), dtype=nl.uint32)
+    flat = cache.tables.reshape((batch * width, 1))
+    blocks = sbuf((rows, columns), nl.int32)
+    for column in range(columns):
+        indices = entries[:, column : column + 1]
+        source = flat.ap([[1, rows], [1, 1]], vector_offset=indices, indirect_dim=0)
+        nisa.dma_copy(dst=blocks[:, column : column + 1], src=source)
+    return Places(positions, logical, blocks)
+
+
+def _capacity(cache: Cache) -> float:
+    return float(cache.tables.shape[1] * cache.block_size)
+
+
+def lacks_block(cache: Cache, places: Places) -> nl.NkiTensor:
+    """1 where a position has no block: it lies outside the table, or its entry is -1."""
+    lacks = apply(places.blocks, nl.less, 0.0)
+    lacks = combine(places.positions, nl.less, 0.0, nl.maximum, lacks)
+    return combine(places.positions, nl.greater_equal, _capacity(cache), nl.maximum, lacks)
+
+
+def rows_of(cache: Cache, places: Places) -> tuple[nl.NkiTensor, nl.NkiTensor, Any]:
+    """Rows in `cache.values` and `cache.keys`, and for packed keys the parity, all fp32."""
+    slot = remainder(places.positions, places.logical, cache.block_size)
+    block_rows = float(cache.kv_heads * cache.block_size)
+    value_rows = combine(places.blocks, nl.multiply, block_rows, nl.add, slot)
+    if not cache.is_packed:
+        return value_rows, value_rows, None
+    pair = quotient(slot, 2)
+    key_rows = combine(places.blocks, nl.multiply, block_rows / 2, nl.add, pair)
+    return value_rows, key_rows, remainder(slot, pair, 2)
+
+
+def _indices(rows: nl.NkiTensor, dropped: nl.NkiTensor) -> nl.NkiTensor:
+    return combine(dropped, nl.multiply, _OUT_OF_RANGE, nl.add, rows, nl.uint32)
+
+
+def slots_to_read(cache: Cache, sequence: int, first_tile: int, tiles: int, reach: int) -> Slots:
+    """Slots of the prior. Tile -1 ends with its last token; the last `reach` tokens are kept."""
+    offsets = ramp(TILE, tiles, first_tile * TILE, 1, TILE)
+    places = look_up_run(
+        cache, sequence, prior_of(cache, sequence), first_tile * TILE, offsets, tiles * TILE
+    )
+    dropped = combine(offsets, nl.less, -float(reach), nl.maximum, lacks_block(cache, places))
+    value_rows, key_rows, parity = rows_of(cache, places)
+    indices = _indices(value_rows, dropped)
+    if not cache.is_packed:
+        return Slots(indices, indices)
+    return Slots(indices, _indices(key_rows, dropped), converted(parity, nl.uint8))
+
+
+def slots_to_write(
+    cache: Cache, places: Places, offsets: nl.NkiTensor, tokens: int, first_kept: Any
+) -> Slots:
+    """Slots of new tokens, which `offsets` numbers from 0 in each sequence of `tokens`."""
+    lacks = lacks_block(cache, places)
+    lacks = combine(offsets, nl.greater_equal, float(tokens), nl.maximum, lacks)
+    value_rows, key_rows, parity = rows_of(cache, places)
+    indices = _indices(value_rows, _or_before(lacks, places.positions, first_kept))
+    if not cache.is_packed:
+        return Slots(indices, indices)
+    # A pair is written once: by its odd token, or by the even one if that ends the sequence.
+    is_even = apply(parity, nl.equal, 0.0, dtype=nl.uint8)
+    leaves_to_next = combine(offsets, nl.less, float(tokens - 1), nl.multiply, is_even)
+    lacks = combine(lacks, nl.maximum, 0.0, nl.maximum, leaves_to_next)
+    if first_kept != None:
+        lacks = _or_before(
+            lacks, combine(parity, nl.multiply, -1.0, nl.add, places.positions), first_kept
+        )
+    follows_new = combine(offsets, nl.greater, 0.0, nl.multiply, parity, nl.uint8)
+    is_odd = converted(parity, nl.uint8)
+    return Slots(indices, _indices(key_rows, lacks), is_odd, is_even, follows_new)
+
+
+def _or_before(flags: nl.NkiTensor, positions: nl.NkiTensor, limit: Any) -> nl.NkiTensor:
+    return flags if limit == None else combine(positions, nl.less, limit, nl.maximum, flags)
+
+
+def first_position_kept(cache: Cache, sequence: int, tokens: int) -> Any:
+    """The oldest position worth storing, as [128, 1]; None if the shapes say that all are.
+
+    A recycled window may hand the block in which the prior ends to later new tokens as well.
+    They must win, and scatters on two cores have no order, so the earlier ones are dropped.
+    """
+    size = cache.block_size
+    if tokens < size or cache.tables.shape[1] == 1:
+        return None
+    end = apply(prior_of(cache, sequence), nl.add, float(tokens), nl.minimum, _capacity(cache))
+    later_blocks = ceil_div(tokens, size)
+    step = max(1, TILES_PER_LOOKUP * TILE // size)
+    reused = sbuf((TILE, ceil_div(later_blocks, step)), nl.float32)
+    own_block: Any = None
+    own_column: Any = None
+    for first in range(0, later_blocks, step):
+        count = min(step, later_blocks - first)
+        offsets = ramp(TILE, count + 1, first * size, 0, size)
+        places = look_up_run(
+            cache, sequence, prior_of(cache, sequence), first * size, offsets, count * size + 1
+        )
+        if first == 0:
+            own_block = converted(places.blocks[:, :1], nl.float32)
+            own_column = places.logical[:, :1]
+        filled = apply(places.logical[:, 1:], nl.multiply, -float(size), nl.add, end)
+        filled = combine(places.blocks[:, 1:], nl.equal, own_block, nl.multiply, filled)
+        column = first // step
+        nisa.tensor_reduce(dst=reused[:, column : column + 1], op=nl.maximum, data=filled, axis=1)
+    most = sbuf((TILE, 1), nl.float32)
+    nisa.tensor_reduce(dst=most, op=nl.maximum, data=reused, axis=1)
+    overwritten = apply(most, nl.maximum, 0.0, nl.minimum, float(size))
+    return combine(own_column, nl.multiply, float(size), nl.add, overwritten)
+
+
+def slots_of_new_tiles(
+    cache: Cache, sequence: int, first_tile: int, tiles: int, tokens: int, first_kept: Any
+) -> Slots:
+    offsets = ramp(TILE, tiles, first_tile * TILE, 1, TILE)
+    places = look_up_run(
+        cache, sequence, prior_of(cache, sequence), first_tile * TILE, offsets, tiles * TILE
+    )
+    return slots_to_write(cache, places, offsets, tokens, first_kept)

@@ -1,0 +1,46 @@
+"""Compile-time scheduling: independent work is cut into tasks and dealt into one program order.
+
+Each engine runs its instructions in order, so two stages overlap only if their instructions
+alternate in the program. A task is `(weight, function, subject, index)`: running it calls
+`function(subject, index)`, and the weight is its share of its list's time, in any unit.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Task = tuple[int, Callable[[Any, int], None], Any, int]
+
+
+def total_weight(tasks: list[Task]) -> int:
+    total = 0
+    for task in tasks:
+        total += task[0]
+    return total
+
+
+def interleave(first: list[Task], second: list[Task]) -> list[Task]:
+    """Merge two lists, each keeping its order, so that both advance at the same pace."""
+    first_total = float(max(1, total_weight(first)))
+    second_total = float(max(1, total_weight(second)))
+    merged = []
+    first_done = 0
+    second_done = 0
+    taken = 0
+    for task in first:
+        midpoint = (first_done + task[0] / 2) / first_total
+        while (
+            taken < len(second) and (second_done + second[taken][0] / 2) / second_total < midpoint
+        ):
+            merged.append(second[taken])
+            second_done += second[taken][0]
+            taken += 1
+        merged.append(task)
+        first_done += task[0]
+    merged.extend(second[taken:])
+    return merged
+
+
+def run(tasks: list[Task]) -> None:
+    for task in tasks:
+        _, function, subject, index = task
+        function(subject, index)
