@@ -1,0 +1,33 @@
+"""The output projection on its own."""
+
+import nki
+import nki.language as nl
+
+from nkilib.kernels.arguments import expect, expect_rank
+from nkilib.kernels.streaming import project_on_all_cores
+
+
+@nki.jit
+def output_projection(
+    attention: nl.NkiTensor, op_weight: nl.NkiTensor, op_bias: nl.NkiTensor = None
+) -> nl.NkiTensor:
+    """attention @ op_weight + op_bias, as [B, S, H] bf16.
+
+    Args:
+        attention: [B, S, Hq d] bf16, as `paged_attention` returns it.
+        op_weight: [Hq d, H] bf16.
+        op_bias: [1, H] bf16, or None.
+    """
+    expect_rank("attention", attention, 3, "[batch, tokens, query heads x d]")
+    expect_rank("op_weight", op_weight, 2, "[query heads x d, hidden size]")
+    batch, tokens, depth = attention.shape
+    hidden = op_weight.shape[1]
+    expect("attention", attention, [(batch, tokens, depth)], [nl.bfloat16])
+    expect("op_weight", op_weight, [(depth, hidden)], [nl.bfloat16])
+    if op_bias != None:
+        expect("op_bias", op_bias, [(1, hidden)], [nl.bfloat16])
+    output = nl.ndarray((batch, tokens, hidden), dtype=nl.bfloat16, buffer=nl.shared_hbm)
+    project_on_all_cores(
+        output.flatten_dims(0, 1), attention.flatten_dims(0, 1), op_weight, op_bias
+    )
+    return output
