@@ -12,6 +12,8 @@ class Timing:
     time_us: float
     modelled: bool = True
     roofline_us: float | None = None
+    in_order_us: float | None = None  # with every engine held to strict program order
+    launch_us: float = 0.0  # the part of the time that is the launch
     details: dict[str, Any] = field(default_factory=dict)  # written to the JSON as they are
 
 
