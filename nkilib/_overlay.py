@@ -3,7 +3,7 @@
 Ours is the package that ``import nkilib`` loads, and the SDK's lies beneath it:
 
 - a module that only one side has comes from that side;
-- a package that both have runs the SDK's ``__init__`` and then ours, and searches both folders;
+- a package that both have runs both ``__init__`` files and searches both folders;
 - any other clash goes to ours, or to the SDK's under ``NKILIB_FORCE_BUNDLED_LIBRARY``.
 
 Without an SDK nothing is hooked. This file's presence is also how a copy of ours is recognised.
@@ -123,9 +123,11 @@ class _SharedPackageLoader(SourceFileLoader):
         self._theirs = theirs
 
     def exec_module(self, module: ModuleType) -> None:
-        _run_their_init(self._theirs, module)
-        their_exports = vars(module).pop("__all__", [])
+        # Ours goes first: theirs may import a module of ours, which needs ours to have run.
         super().exec_module(module)
-        if their_exports:
-            exports = dict.fromkeys([*their_exports, *getattr(module, "__all__", [])])
-            vars(module)["__all__"] = list(exports)
+        ours = dict(vars(module))
+        _run_their_init(self._theirs, module)
+        exports = [*getattr(module, "__all__", []), *ours.get("__all__", [])]
+        vars(module).update(ours)
+        if exports:
+            vars(module)["__all__"] = list(dict.fromkeys(exports))
