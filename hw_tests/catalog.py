@@ -4,14 +4,20 @@ A new kernel or shape is one more entry in ``CALLS``.
 """
 
 import importlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+from ml_dtypes import bfloat16
+
+from nkilib._inplace import kernel_function
 from nkilib.workload import HEADLINE, Workload, build_arguments
 
 CHIPS = [("trn1", 1), ("trn2", 1), ("trn2", 2), ("trn3", 1), ("trn3", 2)]  # (target, cores)
+_ATTENTION = "nkilib.experimental.attention"
 
 
 def chip_id(chip: tuple[str, int]) -> str:
@@ -33,24 +39,94 @@ class Call:
         return getattr(importlib.import_module(module), name)
 
 
-def _prefill(name: str, workload: Workload, timed: bool = True) -> Call:
-    kernel = "nkilib.experimental.attention:swa_fused_cte"
-    return Call(f"prefill-{name}", kernel, partial(build_arguments, workload), timed)
+def _fused(name: str, function: str, workload: Workload, timed: bool = True) -> Call:
+    return Call(name, f"{_ATTENTION}:{function}", partial(build_arguments, workload), timed)
 
 
-_RAGGED = Workload(batch=2, tokens=77, hidden=288, q_heads=9, kv_heads=3, prior=(5, 131))
+def _stage(name: str, function: str, workload: Workload, **changes: Any) -> Call:
+    """A stage kernel, given the arguments of the fused call that it has parameters for."""
 
-CALLS = [
-    _prefill("small", Workload()),
-    _prefill("ragged", replace(_RAGGED, block_size=16, window=50, cache_dtype="e5m2"), timed=False),
-    _prefill("d128", Workload(d_head=128, prior=128, sink=False, qkv_bias=False), timed=False),
-    _prefill("512", replace(HEADLINE, tokens=512)),
-    _prefill("512-bf16", replace(HEADLINE, tokens=512, cache_dtype="bf16")),
-    _prefill(
-        "vllm",
-        replace(
-            HEADLINE, tokens=1024, hidden=3072, block_size=32, cache_dtype="e4m3fn", scale_rows=128
+    def arguments() -> dict[str, Any]:
+        offered = build_arguments(workload) | _intermediates(workload) | changes
+        parameters = inspect.signature(kernel_function(call.load_kernel())).parameters
+        return {key: value for key, value in offered.items() if key in parameters}
+
+    call = Call(name, f"{_ATTENTION}:{function}", arguments)
+    return call
+
+
+def _intermediates(w: Workload) -> dict[str, np.ndarray]:
+    """Random values for what the stages hand to each other."""
+    rng = np.random.default_rng(w.seed)
+    features = {
+        "q": (w.q_heads, w.d_head),
+        "k": (w.kv_heads, w.d_head),
+        "v": (w.kv_heads, w.d_head),
+        "attention": (w.q_heads * w.d_head,),
+    }
+    return {
+        name: rng.standard_normal((w.batch, w.tokens, *shape), np.float32).astype(bfloat16)
+        for name, shape in features.items()
+    }
+
+
+def _resident_and_streamed(label: str, w: Workload) -> list[Call]:
+    """One matmul twice: with the weight kept in SBUF, and with it streamed (rule M8)."""
+
+    def streamed() -> dict[str, Any]:
+        fused = build_arguments(w)
+        return {"attention": fused["hidden_states"], "op_weight": fused["qkv_weight"]}
+
+    matmul_only = {"cos_cache": None, "sin_cache": None, "qkv_bias": None}
+    resident = _stage(f"weights-{label}-resident", "qkv_rope", w, **matmul_only)
+    return [
+        replace(resident, targets=("trn1",)),
+        Call(
+            f"weights-{label}-streamed",
+            f"{_ATTENTION}:output_projection",
+            streamed,
+            True,
+            ("trn1",),
         ),
-    ),
-    _prefill("headline", HEADLINE),
+    ]
+
+
+_RAGGED = Workload(
+    batch=2,
+    tokens=77,
+    hidden=288,
+    q_heads=9,
+    kv_heads=3,
+    window=50,
+    block_size=16,
+    cache_dtype="e5m2",
+    prior=(5, 131),
+)
+_WIDE_HEADS = Workload(d_head=128, prior=128, sink=False, qkv_bias=False)
+_SHORT = replace(HEADLINE, tokens=512)
+_VLLM = replace(_SHORT, hidden=3072, block_size=32, cache_dtype="e4m3fn", scale_rows=128)
+_DECODE = replace(HEADLINE, tokens=1, prior=4095)
+
+# `make test` traces the first call of each kernel, so keep that one small.
+CALLS = [
+    _fused("prefill-small", "swa_fused_cte", Workload()),
+    _fused("prefill-ragged", "swa_fused_cte", _RAGGED, timed=False),
+    _fused("prefill-d128", "swa_fused_cte", _WIDE_HEADS, timed=False),
+    _fused("prefill-512", "swa_fused_cte", _SHORT),
+    _fused("prefill-512-bf16", "swa_fused_cte", replace(_SHORT, cache_dtype="bf16")),
+    _fused("prefill-512-full", "swa_fused_cte", replace(_SHORT, window=0, prior=1024)),
+    _fused("prefill-vllm", "swa_fused_cte", _VLLM),
+    _fused("prefill-headline", "swa_fused_cte", HEADLINE),
+    _fused("decode-ragged", "swa_fused_tkg", replace(_RAGGED, tokens=3), timed=False),
+    _fused("decode-d128", "swa_fused_tkg", replace(_WIDE_HEADS, tokens=1), timed=False),
+    _fused("decode-batch1", "swa_fused_tkg", _DECODE),
+    _fused("decode-batch16", "swa_fused_tkg", replace(_DECODE, batch=16)),
+    _fused("decode-full", "swa_fused_tkg", replace(_DECODE, window=0)),
+    _stage("stage-qkv-rope", "qkv_rope", _SHORT),
+    _stage("stage-attention", "paged_attention", _SHORT),
+    _stage("stage-cache-write", "write_kv_cache", _SHORT),
+    _stage("stage-output", "output_projection", _SHORT),
+    # Weights on either side of 96 KiB per partition, where one report has resident tiles slow down.
+    *_resident_and_streamed("56k", replace(HEADLINE, tokens=2048)),
+    *_resident_and_streamed("100k", replace(HEADLINE, tokens=2048, hidden=5120)),
 ]

@@ -14,6 +14,7 @@ from nkilib import _sdk
 from nkilib._inplace import kernel_function, returned_parameters
 from nkilib.cli.main import main
 from nkilib.errors import BackendError
+from nkilib.experimental import attention
 from nkilib.sim.run import trace_kernel
 from nkilib.targets import TRN2, get_target
 from simulator_tests.package.mock_sdk import ROOT, run
@@ -76,11 +77,17 @@ def test_bench_writes_measured_beside_modelled(machine, fake_nki, tmp_path, monk
     )
 
 
+def test_the_catalogue_holds_every_attention_kernel():
+    listed = {call.kernel for call in CALLS}
+    assert {f"{attention.__name__}:{name}" for name in attention.__all__} <= listed
+    assert len({call.name for call in CALLS}) == len(CALLS)
+
+
 @pytest.mark.parametrize("kernel", sorted({call.kernel for call in CALLS}))
 def test_a_device_launch_would_update_what_the_simulator_does(kernel):
     call = next(call for call in CALLS if call.kernel == kernel)
     arguments, target = call.arguments(), get_target(call.targets[0])
-    results, _ = trace_kernel(call.load_kernel(), (), arguments, target=target)
+    results, _ = trace_kernel(call.load_kernel(), (), arguments, target=target, compute=False)
     results = results if isinstance(results, tuple) else (results,)
     names = {id(value): name for name, value in arguments.items()}
     expected = tuple(names.get(id(result)) for result in results)
