@@ -17,7 +17,8 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import TILE, ceil_div, is_gen2, psum, sbuf
+from nkilib.kernels.folding import fold_scores, unfold
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
 from nkilib.kernels.masks import evict_scores
 from nkilib.kernels.moves import (
@@ -61,6 +62,7 @@ class Block(nl.NKIObject):
     chunks: list[Chunk]
     values: list[nl.NkiTensor]  # SBUF [<= 128 (key), d]
     stripes: Any = None  # list[Stripe]; None if every tile of values is 128 consecutive keys
+    fold: Any = None  # a Fold: the only chunk has two tiles of keys, but the width of one
 
 
 @dataclass
@@ -108,11 +110,10 @@ def _key_count(block: Block) -> int:
     return count
 
 
-def _multiply_keys(state: Softmax, head: int, chunk: Chunk) -> nl.NkiTensor:
+def _multiply_keys(sums: nl.NkiTensor, state: Softmax, head: int, chunk: Chunk) -> None:
     queries = state.queries[head]
-    depth, rows = queries.shape
+    depth = queries.shape[0]
     first = state.first_partitions[head]
-    sums = psum((rows, chunk.width))
     column = 0
     for part in chunk.parts:
         width = part.size // part.shape[0]
@@ -130,7 +131,6 @@ def _multiply_keys(state: Softmax, head: int, chunk: Chunk) -> nl.NkiTensor:
                 tile_position=(first, 0),
                 tile_size=(_HALF, TILE),
             )
-    return sums
 
 
 def _score(unit: Unit, step: int) -> None:
@@ -148,14 +148,18 @@ def _score(unit: Unit, step: int) -> None:
         start += earlier.width
     first = 2 * pair
     stop = min(first + 2, heads)
-    sums = []
+    # A bank each: two halves of the array that run together cannot write to the same one.
+    sums = psum((rows, stop - first, BANK))
     for head in range(first, stop):
-        sums.append(_multiply_keys(state, head, chunk))
+        _multiply_keys(sums[:, head - first, :], state, head, chunk)
     scores = unit.scores[:, :, start : start + chunk.width]
-    has_peaks = True
-    for head in range(first, stop):
-        peak = unit.peaks[:, head, index : index + 1]
-        has_peaks = evict_scores(scores[:, head, :], sums[head - first], chunk.mask, peak)
+    has_peaks = False
+    if unit.block.fold != None:
+        fold_scores(scores[:, first:stop, :], sums[:, :, : 2 * TILE], unit.block.fold)
+    else:
+        peaks = unit.peaks[:, first:stop, index : index + 1]
+        sums = sums[:, :, : chunk.width]
+        has_peaks = evict_scores(scores[:, first:stop, :], sums, chunk.mask, peaks)
     if stop == heads and not has_peaks:
         nisa.tensor_reduce(dst=unit.peaks[:, :, index], op=nl.maximum, data=scores, axis=2)
     if stop == heads and index == len(chunks) - 1:
@@ -210,7 +214,12 @@ def _transpose_dense(unit: Unit, part: int) -> None:
     if part == 0:
         _make_room_for_transpose(unit)
     source = unit.probabilities.flatten_dims(1, 2)
-    transpose_part(Transpose(unit.transposed, source, not is_gen2()), part)
+    dst = unit.transposed if unit.block.fold == None else unit.transposed[:, ::2, :]
+    transpose_part(Transpose(dst, source, not is_gen2()), part)
+
+
+def _unfold(unit: Unit, _: int) -> None:
+    unfold(unit.transposed[:, ::2, :], unit.transposed[:, 1::2, :], unit.block.fold)
 
 
 def _transpose_striped(unit: Unit, tile: int) -> None:
@@ -280,7 +289,8 @@ def _transpose_tasks(unit: Unit) -> list[Task]:
     rows, heads = unit.state.negated_peak.shape
     if unit.block.stripes == None:
         parts = transpose_parts(heads * _key_count(unit.block), not is_gen2())
-        return _steps(_transpose_dense, unit, parts)
+        unfolding = _steps(_unfold, unit, 0 if unit.block.fold == None else 1)
+        return _steps(_transpose_dense, unit, parts) + unfolding
     tasks: list[Task] = []
     first = 0
     for stripe in unit.block.stripes:

@@ -23,49 +23,50 @@ class Cache(nl.NKIObject):
     keys: nl.NkiTensor  # HBM [rows, d] bf16, or [rows / 2, 2 d] FP8
     values: nl.NkiTensor  # HBM [rows, d]
     tables: nl.NkiTensor  # HBM [batch, width] int32
-    priors: nl.NkiTensor  # SBUF [128, 1 or batch] fp32, the same in every partition
+    prior_tokens: nl.NkiTensor  # HBM [1 or batch, 1] int32
+    scales: tuple[Any, Any]  # HBM, of K and V; None for bf16
     kv_heads: int
     block_size: int
     d_head: int
     is_packed: bool
-    k_scale: Any = None  # SBUF [128, 1] fp32, for FP8
+    # SBUF fp32, the same in all 128 partitions. Kernels load them where they delay nothing.
+    priors: Any = None  # [128, 1 or batch]
+    k_scale: Any = None  # [128, 1]
     v_scale: Any = None
     k_inverse: Any = None
     v_inverse: Any = None
 
 
-def open_cache(
+def describe_cache(
     k_cache: nl.NkiTensor,
     v_cache: nl.NkiTensor,
     block_tables: nl.NkiTensor,
     prior_tokens: nl.NkiTensor,
+    k_scale: Any,
+    v_scale: Any,
 ) -> Cache:
-    """Describe the caches and load the priors. FP8 also needs `load_scales`."""
     blocks, kv_heads, block_size, d_head = v_cache.shape
     rows = blocks * kv_heads * block_size
     is_packed = v_cache.dtype != nl.bfloat16
     keys = k_cache.reshape((rows // 2, 2 * d_head) if is_packed else (rows, d_head))
     values = v_cache.reshape((rows, d_head))
-    priors = converted(load_broadcast(prior_tokens, 0, prior_tokens.shape[0], TILE), nl.float32)
     return Cache(
-        k_cache,
-        v_cache,
-        keys,
-        values,
-        block_tables,
-        priors,
-        kv_heads,
-        block_size,
-        d_head,
-        is_packed,
-    )
+        k_cache, v_cache, keys, values, block_tables, prior_tokens, (k_scale, v_scale),
+        kv_heads, block_size, d_head, is_packed,
+    )  # fmt: skip
 
 
-def load_scales(cache: Cache, k_scale: Any, v_scale: Any) -> None:
-    if not cache.is_packed:
+def load_priors(cache: Cache) -> None:
+    if cache.priors == None:
+        count = cache.prior_tokens.shape[0]
+        cache.priors = converted(load_broadcast(cache.prior_tokens, 0, count, TILE), nl.float32)
+
+
+def load_scales(cache: Cache) -> None:
+    if not cache.is_packed or cache.k_scale != None:
         return
-    cache.k_scale = load_broadcast(k_scale, 0, 1, TILE)
-    cache.v_scale = load_broadcast(v_scale, 0, 1, TILE)
+    cache.k_scale = load_broadcast(cache.scales[0], 0, 1, TILE)
+    cache.v_scale = load_broadcast(cache.scales[1], 0, 1, TILE)
     cache.k_inverse = sbuf((TILE, 1), nl.float32)
     cache.v_inverse = sbuf((TILE, 1), nl.float32)
     nisa.reciprocal(dst=cache.k_inverse, data=cache.k_scale)

@@ -13,14 +13,14 @@ import nki.language as nl
 from nkilib.kernels.cache import Cache, largest_code, rows_at
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, sbuf
-from nkilib.kernels.lanes import apply
-from nkilib.kernels.moves import spread
+from nkilib.kernels.moves import scalar_copy, spread
 from nkilib.kernels.slots import (
     TILES_PER_LOOKUP,
     Slots,
     first_position_kept,
     slots_of_new_tiles,
 )
+from nkilib.kernels.tables import Table
 
 
 @dataclass
@@ -51,9 +51,16 @@ def _key_rows(write: Write) -> nl.NkiTensor:
 
 def _quantize(dst: nl.NkiTensor, src: nl.NkiTensor, inverse_scale: nl.NkiTensor) -> None:
     limit = largest_code(dst.dtype)
-    scaled = apply(src, nl.multiply, inverse_scale[: src.shape[0], :], nl.minimum, limit)
+    scaled = sbuf(src.shape, nl.float32)
+    scalar_copy(scaled, src, inverse_scale[: src.shape[0], :])
     nisa.tensor_scalar(
-        dst=dst, data=scaled, op0=nl.maximum, operand0=-limit, engine=nisa.engine.vector
+        dst=dst,
+        data=scaled,
+        op0=nl.minimum,
+        operand0=limit,
+        op1=nl.maximum,
+        operand1=-limit,
+        engine=nisa.engine.vector,
     )
 
 
@@ -119,9 +126,8 @@ def finish_write(write: Write, _: int) -> None:
 class Writer(nl.NKIObject):
     """Writes consecutive tiles of one sequence, looking their slots up a group at a time."""
 
-    cache: Cache
+    table: Table
     heads: Heads
-    sequence: int
     tokens: int
     first_tile: int
     stop_tile: int
@@ -131,13 +137,11 @@ class Writer(nl.NKIObject):
 
     def find_slots(self, tile: int) -> None:
         """Call for every tile, in order, some time before `write`."""
-        if tile == self.first_tile and tile * TILE < self.cache.block_size:
-            self.first_kept = first_position_kept(self.cache, self.sequence, self.tokens)
+        if tile == self.first_tile and tile * TILE < self.table.cache.block_size:
+            self.first_kept = first_position_kept(self.table, self.tokens)
         if (tile - self.first_tile) % TILES_PER_LOOKUP == 0:
             count = min(TILES_PER_LOOKUP, self.stop_tile - tile)
-            self.slots = slots_of_new_tiles(
-                self.cache, self.sequence, tile, count, self.tokens, self.first_kept
-            )
+            self.slots = slots_of_new_tiles(self.table, tile, count, self.tokens, self.first_kept)
 
     def follow(self, keys: nl.NkiTensor) -> None:
         """Note the keys of the tile before the next one to be written."""
@@ -148,7 +152,12 @@ class Writer(nl.NKIObject):
         count = min(TILE, self.tokens - tile * TILE)
         is_edge = tile == 0 or (tile + 1) * TILE >= self.tokens
         write = Write(
-            self.cache, self.heads, keys[:count, :, :], values[:count, :, :], self.last_key, is_edge
+            self.table.cache,
+            self.heads,
+            keys[:count, :, :],
+            values[:count, :, :],
+            self.last_key,
+            is_edge,
         )
         write.slots = slots
         write.column = (tile - self.first_tile) % TILES_PER_LOOKUP

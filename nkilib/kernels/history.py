@@ -13,14 +13,15 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.attention import Block, Chunk
-from nkilib.kernels.cache import Cache, prior_of
 from nkilib.kernels.cache_read import begin_read, finish_read
+from nkilib.kernels.folding import make_fold
 from nkilib.kernels.geometry import Geometry, Heads, first_key_tile, is_narrow, prior_reach
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, sbuf, share
 from nkilib.kernels.lanes import apply, combine, ramp
-from nkilib.kernels.masks import Mask, make_mask
+from nkilib.kernels.masks import make_mask
 from nkilib.kernels.moves import feature_stack, repeat, scalar_copy, transpose_tasks
 from nkilib.kernels.slots import TILES_PER_LOOKUP, slots_to_read
+from nkilib.kernels.tables import Table
 from nkilib.kernels.tasks import run
 
 _TILES_PER_CHUNK = BANK // TILE
@@ -31,9 +32,8 @@ _READS_IN_FLIGHT = 2
 class History(nl.NKIObject):
     shape: Geometry
     heads: Heads
-    cache: Cache
-    sequence: int
-    masks: dict[str, Mask]  # those that do not depend on the prior, shared by all sequences
+    table: Table  # counted from the prior's end
+    masks: dict[str, Any]  # those that do not depend on the prior, shared by all sequences
     recent: list[tuple[nl.NkiTensor, nl.NkiTensor]]  # narrow: K and V of the tiles so far
     reads: list[Any]  # tiles of the prior on their way from the cache
     next_tile: int  # the one that `append` takes
@@ -44,11 +44,11 @@ class History(nl.NKIObject):
 
 
 def new_history(
-    shape: Geometry, heads: Heads, cache: Cache, sequence: int, first: int, stop: int, masks: Any
+    shape: Geometry, heads: Heads, table: Table, first: int, stop: int, masks: Any
 ) -> History:
-    """An empty history for the queries of tiles first:stop."""
-    oldest = first_key_tile(shape, first)
-    history = History(shape, heads, cache, sequence, masks, [], [], oldest, oldest)
+    """An empty history for the queries of tiles first:stop. Only a narrow window starts past 0."""
+    oldest = first_key_tile(shape, 0) if first == 0 else first - 1
+    history = History(shape, heads, table, masks, [], [], oldest, oldest)
     if not is_narrow(shape):
         tiles = (TILE, heads.kv_count, stop - oldest)
         history.key_scratch = nl.ndarray(tiles + (TILE,), nl.bfloat16, buffer=nl.private_hbm)
@@ -58,16 +58,23 @@ def new_history(
     return history
 
 
-def append(history: History, keys: nl.NkiTensor, values: nl.NkiTensor) -> None:
-    """Take the next tile. K and V are [128 (token), KV heads, d], and V must stay as it is."""
-    count = keys.shape[1]
-    if keys.shape[2] < TILE:
-        # A query head may sit in either half of the array, so its keys go in both.
-        doubled = sbuf((TILE, count, 2, keys.shape[2]), nl.bfloat16)
+def filling_array(keys: nl.NkiTensor) -> nl.NkiTensor:
+    """[128 (token), KV heads * 128] from [128, KV heads, d].
+
+    A 64-wide query head may sit in either half of the array, so its keys go in both.
+    """
+    _, count, d_head = keys.shape
+    if d_head < TILE:
+        doubled = sbuf((TILE, count, 2, d_head), nl.bfloat16)
         scalar_copy(doubled, repeat(keys, 2, 2))
         keys = doubled
-    keys_t = feature_stack(count * TILE)
-    run(transpose_tasks(keys_t, keys.reshape((TILE, count * TILE)), not is_gen2()))
+    return keys.reshape((TILE, count * TILE))
+
+
+def append(history: History, keys: nl.NkiTensor, values: nl.NkiTensor) -> None:
+    """Take the next tile: K from `filling_array`, and V, which must stay as it is."""
+    keys_t = feature_stack(keys.shape[1])
+    run(transpose_tasks(keys_t, keys, not is_gen2()))
     if history.key_scratch == None:
         history.recent.append((keys_t, values))
     else:
@@ -85,23 +92,23 @@ def _request_prior_tile(history: History) -> None:
     if index % TILES_PER_LOOKUP == 0:
         count = min(TILES_PER_LOOKUP, -tile)
         reach = prior_reach(history.shape)
-        history.slots = slots_to_read(history.cache, history.sequence, tile, count, reach)
-    read = begin_read(history.cache, history.heads, history.slots, index % TILES_PER_LOOKUP)
+        history.slots = slots_to_read(history.table, tile, count, reach)
+    read = begin_read(history.table.cache, history.heads, history.slots, index % TILES_PER_LOOKUP)
     history.reads.append(read)
 
 
-def request_prior(history: History, _: int) -> None:
-    """Start to read the prior. Put other work before `append_prior`."""
+def request_prior(history: History) -> None:
+    """Start to read the prior, all of it if the window is narrow. `append_prior` comes later."""
     for _ in range(_READS_IN_FLIGHT):
         _request_prior_tile(history)
 
 
-def append_prior(history: History, _: int) -> None:
+def append_prior(history: History) -> None:
     for index in range(-history.oldest_tile):
         _request_prior_tile(history)
-        keys, values = finish_read(history.cache, history.reads[index])
+        keys, values = finish_read(history.table.cache, history.reads[index])
         history.reads[index] = None
-        append(history, keys, values)
+        append(history, filling_array(keys), values)
 
 
 @dataclass
@@ -117,11 +124,18 @@ class Fetch(nl.NKIObject):
     is_last: bool
 
 
+def _folds(history: History, query_tile: int) -> bool:
+    return is_gen2() and history.shape.window == TILE and query_tile > 0
+
+
 def plan_fetches(
     history: History, query_tile: int, head: int, chunks_per_block: int
 ) -> list[Fetch]:
     """Cut a tile's keys into blocks, counting back from the diagonal so that masks repeat."""
     oldest = first_key_tile(history.shape, query_tile)
+    if _folds(history, query_tile):
+        block = Block([Chunk([], TILE)], [])
+        return [Fetch(history, query_tile, head, [oldest, query_tile + 1], block, True, True)]
     bounds = [query_tile + 1, max(oldest, query_tile - 1)]
     while bounds[-1] > oldest:
         bounds.append(max(oldest, bounds[-1] - _TILES_PER_CHUNK))
@@ -151,7 +165,7 @@ def _mask(history: History, query_tile: int, first_tile: int, width: int) -> Any
         return history.masks[name]
     firsts = ramp(TILE, 1, first, 1, 0)
     if first_tile < 0:
-        prior = prior_of(history.cache, history.sequence)
+        prior = history.table.origin
         start = apply(prior, nl.multiply, -1.0, nl.add, -float(first_tile * TILE))
         firsts = combine(start, nl.maximum, -1.0, nl.maximum, firsts)
     mask = make_mask(firsts, ramp(TILE, 1, last, 1, 0), width)
@@ -181,6 +195,11 @@ def fetch(work: Fetch, _: int) -> None:
             block.chunks[index].parts.append(keys[:, start:stop, :].flatten_dims(1, 2))
         for index in range(count):
             block.values.append(values[:, index, :])
+    if _folds(history, work.query_tile):
+        if "fold" not in history.masks:
+            history.masks["fold"] = make_fold()
+        block.fold = history.masks["fold"]
+        return
     for index in range(len(block.chunks)):
         chunk = block.chunks[index]
         chunk.mask = _mask(history, work.query_tile, work.bounds[index], chunk.width)

@@ -8,6 +8,7 @@ import nki.language as nl
 
 from nkilib.kernels.hardware import is_gen2, sbuf
 from nkilib.kernels.lanes import apply, combine, ramp
+from nkilib.kernels.moves import repeat
 
 # 2^100. A power of two keeps the penalty exactly 0 inside the run.
 _PENALTY = 1.2676506002282294e30
@@ -36,23 +37,32 @@ def make_mask(first: nl.NkiTensor, last: nl.NkiTensor, width: int) -> Mask:
     return Mask(first, last, penalty)
 
 
-def evict_scores(dst: nl.NkiTensor, sums: nl.NkiTensor, mask: Any, peak: nl.NkiTensor) -> bool:
-    """Move scores out of PSUM, masked. Returns whether that also put the row maxima in `peak`."""
-    if mask == None:
-        nisa.tensor_scalar_reduce(
-            dst=dst, data=sums, op0=nl.multiply, operand0=1.0, reduce_op=nl.maximum, reduce_res=peak
+def evict_scores(dst: nl.NkiTensor, sums: nl.NkiTensor, mask: Any, peaks: nl.NkiTensor) -> bool:
+    """Move [rows, heads, keys] out of PSUM, masked. Returns whether that also filled `peaks`."""
+    heads = dst.shape[1]
+    if mask != None and mask.penalty != None:
+        nisa.tensor_tensor(
+            dst=dst, data1=sums, data2=repeat(mask.penalty, 1, heads), op=nl.subtract
         )
-        return True
-    if mask.penalty != None:
-        nisa.tensor_tensor(dst=dst, data1=sums, data2=mask.penalty, op=nl.subtract)
         return False
-    nisa.range_select(
-        dst=dst,
-        on_true_tile=sums,
-        comp_op0=nl.greater_equal,
-        comp_op1=nl.less_equal,
-        bound0=mask.first,
-        bound1=mask.last,
-        reduce_res=peak,
-    )
+    for head in range(heads):
+        if mask == None:
+            nisa.tensor_scalar_reduce(
+                dst=dst[:, head, :],
+                data=sums[:, head, :],
+                op0=nl.multiply,
+                operand0=1.0,
+                reduce_op=nl.maximum,
+                reduce_res=peaks[:, head, :],
+            )
+        else:
+            nisa.range_select(
+                dst=dst[:, head, :],
+                on_true_tile=sums[:, head, :],
+                comp_op0=nl.greater_equal,
+                comp_op1=nl.less_equal,
+                bound0=mask.first,
+                bound1=mask.last,
+                reduce_res=peaks[:, head, :],
+            )
     return True

@@ -18,9 +18,9 @@ from typing import Any
 import nki.language as nl
 
 from nkilib.kernels.attention import PIPELINE_DEPTH, Pipeline, Softmax, Unit, negated_sinks
-from nkilib.kernels.cache import Cache, wait_for_other_core
+from nkilib.kernels.cache import Cache, load_priors, load_scales, prior_of, wait_for_other_core
 from nkilib.kernels.cache_write import Writer, finish_write
-from nkilib.kernels.geometry import Geometry, Heads, group_size
+from nkilib.kernels.geometry import Geometry, Heads, group_size, is_narrow
 from nkilib.kernels.hardware import TILE, is_gen2, sbuf
 from nkilib.kernels.history import (
     Fetch,
@@ -28,12 +28,14 @@ from nkilib.kernels.history import (
     append,
     append_prior,
     fetch,
+    filling_array,
     new_history,
     plan_fetches,
     request_prior,
 )
 from nkilib.kernels.moves import feature_stack, load_broadcast, scalar_copy, transpose_tasks
 from nkilib.kernels.plan import Pass, Span, Tiling
+from nkilib.kernels.tables import Table, cover
 from nkilib.kernels.tasks import Task, interleave, run
 from nkilib.kernels.token_tiles import (
     OPENING_TILES,
@@ -79,6 +81,9 @@ class Work(nl.NKIObject):
     tile: TokenTile
     queries: Any = None  # SBUF [128 (d, of one or two heads), tiles, 128 (token)]
     attended: Any = None  # SBUF [128 (token), heads, d]
+    keys: Any = None  # SBUF [128 (token), KV heads, d]
+    values: Any = None
+    array_keys: Any = None  # see `filling_array`
     fetches: Any = None  # list[Fetch]
     slots: Any = None
     write: Any = None
@@ -93,58 +98,83 @@ def _plan_work(sweep: Sweep, plan: Pass) -> list[Work]:
     masks: dict[str, Any] = dict()
     stream = []
     for span in plan.spans:
-        history = new_history(
-            shape, plan.heads, sweep.cache, span.sequence, span.first, span.stop, masks
+        table = Table(
+            sweep.cache, span.sequence, prior_of(sweep.cache, span.sequence), shape.tokens
         )
+        history = new_history(shape, plan.heads, table, span.first, span.stop, masks)
         writer = None
         if plan.writes_cache:
-            writer = Writer(
-                sweep.cache, plan.heads, span.sequence, shape.tokens, span.first, span.stop
-            )
+            writer = Writer(table, plan.heads, shape.tokens, span.first, span.stop)
         sequence = Sequence(span, history, writer, sweep.sink)
-        if span.first > 0:
-            # Even a window of 1 needs the key before its first, to complete a packed pair.
-            history.oldest_tile = span.first - 1
-            history.next_tile = span.first - 1
         for index in range(max(0, span.first - 1), span.stop):
             tile = new_tile(shape, plan.heads, span.sequence, index, index >= span.first)
             stream.append(Work(sequence, tile))
     return stream
 
 
+def _load_table(work: Work, _: int) -> None:
+    history = work.sequence.history
+    if work.tile.index == work.sequence.span.first:
+        cover(history.table, history.oldest_tile * TILE, (history.oldest_tile + 1) * TILE)
+
+
+def _read_prior(work: Work, _: int) -> None:
+    sequence = work.sequence
+    history = sequence.history
+    if work.tile.index != sequence.span.first:
+        return
+    request_prior(history)
+    load_scales(history.table.cache)
+    sinks = None
+    if sequence.sink != None:
+        first = sequence.span.sequence * sequence.sink.shape[1] + history.heads.first_q
+        sinks = load_broadcast(sequence.sink, first, history.heads.q_count, TILE)
+    sequence.negated_sinks = negated_sinks(sinks, TILE, history.heads.q_count)
+
+
 def _look_up(work: Work, _: int) -> None:
     sequence = work.sequence
-    heads = sequence.history.heads
-    if work.tile.index == sequence.span.first:
-        request_prior(sequence.history, 0)
-        sinks = None
-        if sequence.sink != None:
-            first = sequence.span.sequence * sequence.sink.shape[1] + heads.first_q
-            sinks = load_broadcast(sequence.sink, first, heads.q_count, TILE)
-        sequence.negated_sinks = negated_sinks(sinks, TILE, heads.q_count)
+    history = sequence.history
     if sequence.writer != None and _has_queries(work):
         sequence.writer.find_slots(work.tile.index)
         work.slots = sequence.writer.slots
+    if is_narrow(history.shape):
+        _wait_for_readers(work)
+
+
+def _wait_for_readers(work: Work) -> None:
+    """Once the whole prior has been requested: neither core writes until both have read."""
+    span = work.sequence.span
+    if work.tile.index == span.first and span.is_shared:
+        wait_for_other_core(work.sequence.history.table.cache)
+
+
+def _append_prior(work: Work, _: int) -> None:
+    history = work.sequence.history
+    if work.tile.index == 0:
+        append_prior(history)
+    if not is_narrow(history.shape):
+        _wait_for_readers(work)
+
+
+def _separate_keys(work: Work, _: int) -> None:
+    """K and V outlive Q by several rounds, so they move to a tile of their own."""
+    features = work.tile.features
+    count = work.tile.heads.kv_count
+    both = sbuf((TILE, 2 * count, features.shape[2]), nl.bfloat16)
+    scalar_copy(both, features[:, features.shape[1] - 2 * count :, :])
+    work.keys = both[:, :count, :]
+    work.values = both[:, count:, :]
+    work.array_keys = filling_array(work.keys)
 
 
 def _publish(work: Work, _: int) -> None:
-    sequence = work.sequence
-    tile = work.tile
-    if tile.index == 0:
-        append_prior(sequence.history, 0)
-    if tile.index == sequence.span.first and sequence.span.is_shared:
-        wait_for_other_core(sequence.history.cache)
-    # K and V outlive Q by several rounds, so they move to a tile of their own.
-    count = tile.heads.kv_count
-    both = sbuf((TILE, 2 * count, tile.features.shape[2]), nl.bfloat16)
-    scalar_copy(both, tile.features[:, tile.features.shape[1] - 2 * count :, :])
-    keys = both[:, :count, :]
-    values = both[:, count:, :]
-    append(sequence.history, keys, values)
-    if sequence.writer != None and _has_queries(work):
-        work.write = sequence.writer.begin(tile.index, work.slots, keys, values)
-    elif sequence.writer != None:
-        sequence.writer.follow(keys)
+    writer = work.sequence.writer
+    append(work.sequence.history, work.array_keys, work.values)
+    if writer != None and _has_queries(work):
+        work.write = writer.begin(work.tile.index, work.slots, work.keys, work.values)
+    elif writer != None:
+        writer.follow(work.keys)
 
 
 def _finish_write(work: Work, _: int) -> None:
@@ -155,9 +185,9 @@ def _finish_write(work: Work, _: int) -> None:
 
 def _publish_tasks(sweep: Sweep, work: Work) -> list[Task]:
     """Make a tile ready for attention, and start to fetch its first block."""
-    tasks: list[Task] = [(1, _publish, work, 0)]
+    tasks: list[Task] = [(1, _separate_keys, work, 0)]
     if not _has_queries(work):
-        return tasks
+        return tasks + [(1, _publish, work, 0)]
     heads = work.tile.heads
     queries = work.tile.features[:, : heads.q_count, :].flatten_dims(1, 2)
     work.queries = feature_stack(queries.shape[1])
@@ -167,7 +197,8 @@ def _publish_tasks(sweep: Sweep, work: Work) -> list[Task]:
         work.fetches.extend(
             plan_fetches(work.sequence.history, work.tile.index, head, sweep.tiling.chunks)
         )
-    return tasks + transpose_tasks(work.queries, queries, not is_gen2())
+    tasks.extend(transpose_tasks(work.queries, queries, not is_gen2()))
+    return tasks + [(1, _publish, work, 0), (1, fetch, work.fetches[0], 0)]
 
 
 def _softmax_states(sweep: Sweep, work: Work, heads: Heads, kv_head: int) -> list[Softmax]:
@@ -214,7 +245,7 @@ def _at(stream: list[Any], index: int) -> Any:
     return stream[index] if index >= 0 and index < len(stream) else None
 
 
-def _filler_tasks(sweep: Sweep, stream: list[Work], now: int) -> list[Task]:
+def _filler_tasks(sweep: Sweep, stream: list[Any], now: int) -> list[Task]:
     """Everything in a round but attention."""
     loading = _at(stream, now + 3)
     projecting = _at(stream, now + 2) if now + 2 >= OPENING_TILES else None
@@ -227,10 +258,8 @@ def _filler_tasks(sweep: Sweep, stream: list[Work], now: int) -> list[Task]:
     output: list[Task] = []
     if publishing != None:
         early = _publish_tasks(sweep, publishing)
-        if _has_queries(publishing):
-            early.append((1, fetch, publishing.fetches[0], 0))
     if projecting != None:
-        qkv = [(1, _look_up, projecting, 0)] + project_tasks(sweep.source, projecting.tile)
+        qkv = [(1, _read_prior, projecting, 0)] + project_tasks(sweep.source, projecting.tile)
     if finishing != None and _has_queries(finishing):
         before, output = finish_tasks(
             finishing.tile, finishing.attended, sweep.output_weights, sweep.output
@@ -238,23 +267,44 @@ def _filler_tasks(sweep: Sweep, stream: list[Work], now: int) -> list[Task]:
         early = early + before if is_gen2() else before + early
     if loading != None:
         opening, late = load_tasks(sweep.source, loading.tile)
+        opening.append((1, _load_table, loading, 0))
     if publishing != None:
-        late.append((1, _finish_write, publishing, 0))
+        late = [(1, _finish_write, publishing, 0)] + late
+    if projecting != None:
+        late.extend([(1, _look_up, projecting, 0), (1, _append_prior, projecting, 0)])
     return opening + interleave(qkv, early) + interleave(output, late)
 
 
+def _for_each(function: Any, stream: list[Work]) -> list[Task]:
+    tasks: list[Task] = []
+    for work in stream:
+        tasks.append((1, function, work, 0))
+    return tasks
+
+
+def _open_pass(sweep: Sweep, stream: list[Work]) -> None:
+    """Project the first tiles. DMAs queue, so the small ones go early, between the weights'."""
+    tiles = []
+    for work in stream:
+        tiles.append(work.tile)
+    loads, projections = opening_tasks(sweep.source, tiles)
+    rest = len(loads) - len(loads) // 4
+    run(loads[:1] + _for_each(_load_table, stream) + loads[1:rest])
+    run(_for_each(_read_prior, stream) + loads[rest:])
+    run(_for_each(_look_up, stream))
+    # The prior's transposes fit before the last of the weights arrive.
+    last = len(projections) - len(projections) // 6
+    run(projections[:last] + _for_each(_append_prior, stream) + projections[last:])
+
+
 def run_pass(sweep: Sweep, plan: Pass) -> None:
-    stream: list[Any] = _plan_work(sweep, plan)
-    first_tiles = []
-    look_ups: list[Task] = []
-    for work in stream[:OPENING_TILES]:
-        first_tiles.append(work.tile)
-        look_ups.append((1, _look_up, work, 0))
-    loads, projections = opening_tasks(sweep.source, first_tiles)
-    run(loads + look_ups + projections)
+    load_priors(sweep.cache)
+    stream = _plan_work(sweep, plan)
+    _open_pass(sweep, stream[:OPENING_TILES])
     pipeline = Pipeline()
     for now in range(-1, len(stream) + 2):
         attention = _attend_tasks(sweep, pipeline, _at(stream, now))
-        run(interleave(_filler_tasks(sweep, stream, now), attention))
-        if now == -1 and sweep.output_weights != None:
-            run(sweep.output_weights.loads + sweep.output_weights.bias_loads)
+        tasks = interleave(_filler_tasks(sweep, stream, now), attention)
+        if now == 0 and sweep.output_weights != None:
+            tasks = interleave(tasks, sweep.output_weights.loads + sweep.output_weights.bias_loads)
+        run(tasks)

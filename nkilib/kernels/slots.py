@@ -6,24 +6,16 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import Cache, prior_of
+from nkilib.kernels.cache import Cache
 from nkilib.kernels.hardware import TILE, ceil_div, sbuf
-from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
-from nkilib.kernels.moves import converted, load_broadcast
+from nkilib.kernels.lanes import apply, combine, quotient, ramp, remainder
+from nkilib.kernels.moves import converted
+from nkilib.kernels.tables import Places, Table, look_up_run
 
 # Added to a row to drop it: the cast to uint32 saturates, and DMA skips what is out of range.
 _OUT_OF_RANGE = 8589934592.0
 # Tiles of tokens looked up together, which bounds the scratch space whatever the context.
 TILES_PER_LOOKUP = 32
-
-
-@dataclass
-class Places(nl.NKIObject):
-    """Where some positions lie. The fields are SBUF tiles of one shape."""
-
-    positions: nl.NkiTensor
-    logical: nl.NkiTensor  # column of the block table
-    blocks: nl.NkiTensor  # its entry; junk for a position outside the table
 
 
 @dataclass
@@ -35,47 +27,6 @@ class Slots(nl.NKIObject):
     is_odd: Any = None  # uint8, for packed keys: the token is the second of its pair
     is_even: Any = None  # uint8, for writing them
     follows_new: Any = None  # uint8: it is odd, and the first of its pair is a new token too
-
-
-def look_up_run(
-    cache: Cache, sequence: int, origin: nl.NkiTensor, start: int, offsets: nl.NkiTensor, span: int
-) -> Places:
-    """Place [128, n] offsets from a position in one sequence, all in start:start + span."""
-    width = cache.tables.shape[1]
-    count = min(width, ceil_div(span, cache.block_size) + 1)
-    positions = apply(offsets, nl.add, origin)
-    logical = quotient(positions, cache.block_size)
-    if count == width:
-        entries = load_broadcast(cache.tables, sequence * width, width, TILE)
-        return Places(positions, logical, pick(entries, logical))
-    first = quotient(apply(origin, nl.add, float(start)), cache.block_size)
-    first = apply(first, nl.maximum, 0.0, nl.minimum, float(width - count))
-    source = cache.tables.ap(
-        [[0, TILE], [1, count]],
-        offset=sequence * width,
-        scalar_offset=converted(first[:1, :], nl.int32),
-        indirect_dim=1,
-    )
-    entries = sbuf((TILE, count), nl.int32)
-    nisa.dma_copy(dst=entries, src=source)
-    return Places(positions, logical, pick(entries, apply(logical, nl.subtract, first)))
-
-
-def look_up_each(cache: Cache, sequences: nl.NkiTensor, positions: nl.NkiTensor) -> Places:
-    """Place [P, n] positions in the sequences that a like tile names, by one gather per column."""
-    batch, width = cache.tables.shape
-    rows, columns = positions.shape
-    logical = quotient(positions, cache.block_size)
-    inside = apply(logical, nl.maximum, 0.0, nl.minimum, float(width - 1))
-    entries = combine(sequences, nl.multiply, float(width), nl.add, inside)
-    entries = apply(entries, nl.minimum, float(batch * width - 1), dtype=nl.uint32)
-    flat = cache.tables.reshape((batch * width, 1))
-    blocks = sbuf((rows, columns), nl.int32)
-    for column in range(columns):
-        indices = entries[:, column : column + 1]
-        source = flat.ap([[1, rows], [1, 1]], vector_offset=indices, indirect_dim=0)
-        nisa.dma_copy(dst=blocks[:, column : column + 1], src=source)
-    return Places(positions, logical, blocks)
 
 
 def _capacity(cache: Cache) -> float:
@@ -105,12 +56,11 @@ def _indices(rows: nl.NkiTensor, dropped: nl.NkiTensor) -> nl.NkiTensor:
     return combine(dropped, nl.multiply, _OUT_OF_RANGE, nl.add, rows, nl.uint32)
 
 
-def slots_to_read(cache: Cache, sequence: int, first_tile: int, tiles: int, reach: int) -> Slots:
+def slots_to_read(table: Table, first_tile: int, tiles: int, reach: int) -> Slots:
     """Slots of the prior. Tile -1 ends with its last token; the last `reach` tokens are kept."""
+    cache = table.cache
     offsets = ramp(TILE, tiles, first_tile * TILE, 1, TILE)
-    places = look_up_run(
-        cache, sequence, prior_of(cache, sequence), first_tile * TILE, offsets, tiles * TILE
-    )
+    places = look_up_run(table, offsets, first_tile * TILE, (first_tile + tiles) * TILE)
     dropped = combine(offsets, nl.less, -float(reach), nl.maximum, lacks_block(cache, places))
     value_rows, key_rows, parity = rows_of(cache, places)
     indices = _indices(value_rows, dropped)
@@ -146,16 +96,17 @@ def _or_before(flags: nl.NkiTensor, positions: nl.NkiTensor, limit: Any) -> nl.N
     return flags if limit == None else combine(positions, nl.less, limit, nl.maximum, flags)
 
 
-def first_position_kept(cache: Cache, sequence: int, tokens: int) -> Any:
+def first_position_kept(table: Table, tokens: int) -> Any:
     """The oldest position worth storing, as [128, 1]; None if the shapes say that all are.
 
     A recycled window may hand the block in which the prior ends to later new tokens as well.
     They must win, and scatters on two cores have no order, so the earlier ones are dropped.
     """
+    cache = table.cache
     size = cache.block_size
     if tokens < size or cache.tables.shape[1] == 1:
         return None
-    end = apply(prior_of(cache, sequence), nl.add, float(tokens), nl.minimum, _capacity(cache))
+    end = apply(table.origin, nl.add, float(tokens), nl.minimum, _capacity(cache))
     later_blocks = ceil_div(tokens, size)
     step = max(1, TILES_PER_LOOKUP * TILE // size)
     reused = sbuf((TILE, ceil_div(later_blocks, step)), nl.float32)
@@ -164,9 +115,7 @@ def first_position_kept(cache: Cache, sequence: int, tokens: int) -> Any:
     for first in range(0, later_blocks, step):
         count = min(step, later_blocks - first)
         offsets = ramp(TILE, count + 1, first * size, 0, size)
-        places = look_up_run(
-            cache, sequence, prior_of(cache, sequence), first * size, offsets, count * size + 1
-        )
+        places = look_up_run(table, offsets, first * size, (first + count) * size + 1)
         if first == 0:
             own_block = converted(places.blocks[:, :1], nl.float32)
             own_column = places.logical[:, :1]
@@ -181,10 +130,8 @@ def first_position_kept(cache: Cache, sequence: int, tokens: int) -> Any:
 
 
 def slots_of_new_tiles(
-    cache: Cache, sequence: int, first_tile: int, tiles: int, tokens: int, first_kept: Any
+    table: Table, first_tile: int, tiles: int, tokens: int, first_kept: Any
 ) -> Slots:
     offsets = ramp(TILE, tiles, first_tile * TILE, 1, TILE)
-    places = look_up_run(
-        cache, sequence, prior_of(cache, sequence), first_tile * TILE, offsets, tiles * TILE
-    )
-    return slots_to_write(cache, places, offsets, tokens, first_kept)
+    places = look_up_run(table, offsets, first_tile * TILE, (first_tile + tiles) * TILE)
+    return slots_to_write(table.cache, places, offsets, tokens, first_kept)

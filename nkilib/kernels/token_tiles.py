@@ -50,7 +50,8 @@ class TokenTile(nl.NKIObject):
     index: int
     count: int  # of real tokens
     features: nl.NkiTensor  # SBUF [128 (token), heads of Q then K then V, d] bf16
-    hidden: Any = None  # SBUF [128 (feature), slices, 128 (token)]
+    hidden: Any = None  # SBUF [128 (feature), slices, tokens]
+    rotation: Any = None
 
 
 def new_tile(shape: Geometry, heads: Heads, sequence: int, index: int, with_q: bool) -> TokenTile:
@@ -96,7 +97,7 @@ def feature_moves(tile: TokenTile, tensors: Any) -> list[tuple[nl.NkiTensor, nl.
 
 
 def load_tasks(source: Source, tile: TokenTile) -> tuple[list[Task], list[Task]]:
-    """Returns the DMA of a tile's hidden states, and the work that waits for it."""
+    """Returns the DMAs of a tile's hidden states and RoPE tables, and the work that follows."""
     if source.hidden == None:
         return [], []
     depth = source.hidden.shape[2]
@@ -106,34 +107,34 @@ def load_tasks(source: Source, tile: TokenTile) -> tuple[list[Task], list[Task]]
     if (len(slices) - 1) * TILE + slices[-1].shape[0] > depth:
         # The feature that the bias row multiplies.
         row = depth % TILE
-        transposes.append(fill_task(tile.hidden[row : row + 1, depth // TILE, :], 1.0))
+        loads.append(fill_task(tile.hidden[row : row + 1, depth // TILE, :], 1.0))
+    if source.cos != None:
+        tables = []
+        for table in (source.cos, source.sin):
+            rows = tile_rows(table, tile)
+            tables.append(sbuf(rows.shape, rows.dtype))
+            loads.append(dma_task(tables[-1], rows))
+        first_value = slices[0].shape[1] - tile.heads.kv_count * tile.features.shape[2]
+        tile.rotation = Rotation(tables[0], tables[1], first_value)
     return loads, transposes
 
 
-def _products(source: Source, tile: TokenTile) -> tuple[list[Task], list[Product]]:
-    """A tile's products, and what must run before their epilogues."""
-    tasks = [fill_task(tile.features, 0.0)] if tile.count < TILE else []
+def _products(source: Source, tile: TokenTile) -> list[Product]:
     result = tile.features[: tile.count].flatten_dims(1, 2)
-    columns = source.weights.slices[0].shape[1]
-    skip = columns - result.shape[1]
-    if source.cos == None:
-        return tasks, products(result, tile.hidden, source.weights, skip, evict_with_bias)
-    tables = []
-    for table in (source.cos, source.sin):
-        rows = tile_rows(table, tile)
-        tables.append(sbuf(rows.shape, rows.dtype))
-        tasks.append(dma_task(tables[-1], rows))
-    first_value = columns - tile.heads.kv_count * tile.features.shape[2]
-    rotation = Rotation(tables[0], tables[1], first_value)
-    return tasks, products(result, tile.hidden, source.weights, skip, evict_rotated, rotation)
+    skip = source.weights.slices[0].shape[1] - result.shape[1]
+    epilogue = evict_with_bias if tile.rotation == None else evict_rotated
+    return products(result, tile.hidden, source.weights, skip, epilogue, tile.rotation)
+
+
+def _padding_tasks(tile: TokenTile) -> list[Task]:
+    return [fill_task(tile.features, 0.0)] if tile.count < TILE else []
 
 
 def project_tasks(source: Source, tile: TokenTile) -> list[Task]:
     """Fill `tile.features`."""
+    tasks = _padding_tasks(tile)
     if source.hidden != None:
-        tasks, banks = _products(source, tile)
-        return tasks + bank_by_bank(banks)
-    tasks = [fill_task(tile.features, 0.0)] if tile.count < TILE else []
+        return tasks + bank_by_bank(_products(source, tile))
     for pair in feature_moves(tile, source.given):
         tasks.append(dma_task(pair[0], pair[1]))
     return tasks
@@ -148,17 +149,15 @@ def opening_tasks(source: Source, tiles: list[TokenTile]) -> tuple[list[Task], l
             loads.extend(project_tasks(source, tile))
         return loads, work
     banks = []
-    tables: list[Task] = []
-    for tile in tiles:
-        arrival, transposes = load_tasks(source, tile)
-        loads.extend(arrival)
-        work.extend(transposes)
-        tasks, own = _products(source, tile)
-        tables.extend(tasks)
-        banks.extend(own)
+    weights = source.weights.loads
+    for index in range(len(tiles)):
+        arrival, transposes = load_tasks(source, tiles[index])
+        loads.extend(weights[index : index + 1] + arrival)
+        work.extend(transposes + _padding_tasks(tiles[index]))
+        banks.extend(_products(source, tiles[index]))
     work.extend(slice_by_slice(banks[:_OPENING_BANKS], 0, len(source.weights.slices)))
     work.extend(bank_by_bank(banks[_OPENING_BANKS:]))
-    return loads + source.weights.loads + tables, work
+    return loads + weights[len(tiles) :], work
 
 
 def finish_tasks(

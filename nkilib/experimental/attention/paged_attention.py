@@ -9,7 +9,7 @@ from nkilib.kernels.arguments import (
     expect,
     expect_rank,
 )
-from nkilib.kernels.cache import load_scales, open_cache
+from nkilib.kernels.cache import describe_cache
 from nkilib.kernels.hardware import core_count, core_index
 from nkilib.kernels.plan import check_instruction_limit, plan_prefill, reading_only
 from nkilib.kernels.prefill import Sweep, run_pass
@@ -49,8 +49,7 @@ def paged_attention(
     check_instruction_limit(shape)
     plan = plan_prefill(shape, core_index(), core_count(), False)
 
-    cache = open_cache(k_cache, v_cache, block_tables, prior_tokens)
-    load_scales(cache, k_scale, v_scale)
+    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
     output = nl.ndarray((batch, tokens, q_heads * d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
     sweep = Sweep(shape, Source(given=(q, k, v)), cache, sink, None, output, plan.tiling)
     for part in plan.passes:

@@ -4,7 +4,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import load_scales, open_cache
+from nkilib.kernels.cache import describe_cache
 from nkilib.kernels.fused import Layer, check_layer
 from nkilib.kernels.hardware import TILE, core_count, core_index
 from nkilib.kernels.plan import check_instruction_limit, plan_prefill
@@ -75,8 +75,7 @@ def swa_fused_cte(
     check_instruction_limit(shape)
     plan = plan_prefill(shape, core_index(), core_count(), True)
 
-    cache = open_cache(k_cache, v_cache, block_tables, prior_tokens)
-    load_scales(cache, k_scale, v_scale)
+    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
     output = nl.ndarray(hidden_states.shape, dtype=nl.bfloat16, buffer=nl.shared_hbm)
     stored = output
     output_weights = None

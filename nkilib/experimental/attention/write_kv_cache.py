@@ -4,11 +4,12 @@ import nki
 import nki.language as nl
 
 from nkilib.kernels.arguments import check_paged_inputs
-from nkilib.kernels.cache import load_scales, open_cache
+from nkilib.kernels.cache import describe_cache, load_priors, load_scales, prior_of
 from nkilib.kernels.cache_write import Writer, write_from_hbm
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import core_count, core_index
 from nkilib.kernels.plan import token_spans
+from nkilib.kernels.tables import Table
 
 _HEADS_AT_ONCE = 16  # bounds SBUF whatever the head count
 
@@ -30,11 +31,13 @@ def write_kv_cache(
     """
     check_paged_inputs(k, v, k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
     batch, tokens, kv_heads, _ = k.shape
-    cache = open_cache(k_cache, v_cache, block_tables, prior_tokens)
-    load_scales(cache, k_scale, v_scale)
+    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
+    load_priors(cache)
+    load_scales(cache)
     for span in token_spans(batch, tokens, core_index(), core_count()):
+        table = Table(cache, span.sequence, prior_of(cache, span.sequence), tokens)
         for first in range(0, kv_heads, _HEADS_AT_ONCE):
             heads = Heads(0, 0, first, min(_HEADS_AT_ONCE, kv_heads - first))
-            writer = Writer(cache, heads, span.sequence, tokens, span.first, span.stop)
+            writer = Writer(table, heads, tokens, span.first, span.stop)
             write_from_hbm(writer, k[span.sequence], v[span.sequence])
     return k_cache, v_cache

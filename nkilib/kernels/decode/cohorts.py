@@ -16,7 +16,8 @@ from nkilib.kernels.geometry import Geometry, prior_reach
 from nkilib.kernels.hardware import TILE
 from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
 from nkilib.kernels.moves import load_broadcast
-from nkilib.kernels.slots import Places, lacks_block, look_up_each, look_up_run, rows_of
+from nkilib.kernels.slots import lacks_block, rows_of
+from nkilib.kernels.tables import Places, Table, look_up_each, look_up_run
 
 
 @dataclass
@@ -90,10 +91,9 @@ def runs_of_sequence(cohorts: Cohorts, sequence: int, first_group: int, groups: 
     prior = prior_of(cohorts.cache, sequence)
     step = plan.group_runs * plan.run
     offsets = ramp(TILE, groups, first_group * step, plan.run, step)
-    origin = _window_start(cohorts, prior)
-    places = look_up_run(
-        cohorts.cache, sequence, origin, first_group * step, offsets, groups * step
-    )
+    stop = (first_group + groups) * step
+    table = Table(cohorts.cache, sequence, _window_start(cohorts, prior), stop)
+    places = look_up_run(table, offsets, first_group * step, stop)
     return _runs_at(cohorts, places, prior.broadcast(1, groups))
 
 

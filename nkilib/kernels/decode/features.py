@@ -134,7 +134,7 @@ def _panel_steps(
     width = min(TILE, stop - start)
     sums = sbuf((width, (stop - start) // width, tokens), nl.float32)
     panel = Panel(features, start // TILE, sums, [])
-    steps = []
+    steps: list[Step] = []
     used = 0
     for span in piece_bounds(rows[0], rows[1], SLICES_PER_LOAD):
         piece = weight_piece(layer.qkv_weight, span[0], span[1], [(start, stop)])

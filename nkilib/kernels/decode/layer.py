@@ -6,7 +6,7 @@ once. What needs no weights (indices, gathers, the first cached keys) is done wh
 
 import nki.language as nl
 
-from nkilib.kernels.cache import load_scales, open_cache, wait_for_other_core
+from nkilib.kernels.cache import describe_cache, load_priors, load_scales, wait_for_other_core
 from nkilib.kernels.cache_write import finish_write
 from nkilib.kernels.decode.attend import (
     attend,
@@ -33,7 +33,15 @@ _OUTPUT_PIECES_AHEAD = 12
 def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     """Write HBM `output` [tokens of all sequences, hidden size], and the caches."""
     plan = plan_decode(shape, core_index(), core_count())
-    cache = open_cache(layer.k_cache, layer.v_cache, layer.block_tables, layer.prior_tokens)
+    cache = describe_cache(
+        layer.k_cache,
+        layer.v_cache,
+        layer.block_tables,
+        layer.prior_tokens,
+        layer.k_scale,
+        layer.v_scale,
+    )
+    load_priors(cache)
     features, steps = plan_features(shape, layer)
     attention = plan_attention(shape, plan, cache, features, layer.sink)
     block = []
@@ -47,7 +55,7 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
 
     run(qkv_loads)
     begin_look_up(attention)
-    load_scales(cache, layer.k_scale, layer.v_scale)
+    load_scales(cache)
     begin_gathers(attention)
     find_sinks(attention)
     run(qkv_work[:-2])

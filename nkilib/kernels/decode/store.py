@@ -10,7 +10,8 @@ from nkilib.kernels.geometry import Geometry, all_heads
 from nkilib.kernels.hardware import TILE, core_count, core_index, sbuf, share
 from nkilib.kernels.lanes import combine, quotient, ramp, remainder
 from nkilib.kernels.moves import tensor_transpose
-from nkilib.kernels.slots import look_up_each, slots_to_write
+from nkilib.kernels.slots import slots_to_write
+from nkilib.kernels.tables import look_up_each
 
 
 def plan_writes(shape: Geometry, cache: Cache) -> list[tuple[Write, int]]:

@@ -1,0 +1,45 @@
+"""Folding: with a window of exactly one tile, two triangles of scores make one square.
+
+Query i sees keys 0..i of its own tile and keys i + 1..127 of the tile before, so each column of
+the two tiles is used once. Softmax and the transpose then take half the work. It pays on trn1,
+where the Tensor engine has to do the transposing.
+"""
+
+from dataclasses import dataclass
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.hardware import TILE
+from nkilib.kernels.lanes import apply, ramp
+from nkilib.kernels.moves import repeat, scalar_copy
+
+
+@dataclass
+class Fold(nl.NKIObject):
+    """1 where the key belongs to the query's own tile."""
+
+    by_query: nl.NkiTensor  # SBUF [128 (query), 128 (key)] uint8
+    by_key: nl.NkiTensor  # SBUF [128 (key), 128 (query)] bf16
+
+
+def make_fold() -> Fold:
+    row_less_column = ramp(TILE, TILE, 0, 1, -1)
+    return Fold(
+        apply(row_less_column, nl.greater_equal, 0.0, dtype=nl.uint8),
+        apply(row_less_column, nl.less_equal, 0.0, dtype=nl.bfloat16),
+    )
+
+
+def fold_scores(dst: nl.NkiTensor, sums: nl.NkiTensor, fold: Fold) -> None:
+    """SBUF [queries, heads, 128] from PSUM [queries, heads, 256], the older tile first."""
+    scalar_copy(dst, sums[:, :, :TILE])
+    is_own = repeat(fold.by_query, 1, dst.shape[1])
+    nisa.tensor_copy_predicated(dst=dst, src=sums[:, :, TILE:], predicate=is_own)
+
+
+def unfold(older: nl.NkiTensor, own: nl.NkiTensor, fold: Fold) -> None:
+    """Move the own tile's part of folded probabilities [keys, heads, queries] out of `older`."""
+    is_own = repeat(fold.by_key, 1, own.shape[1])
+    nisa.tensor_tensor(dst=own, data1=older, data2=is_own, op=nl.multiply)
+    nisa.tensor_tensor(dst=older, data1=older, data2=own, op=nl.subtract)
