@@ -10,7 +10,8 @@ class NKIObject:
 
     __slots__ = ()
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
         # NKI takes `x = None` for a field. @dataclass would not, but keeps an existing __init__.
         if cls.__init__ is NKIObject.__init__ and not inspect.get_annotations(cls):
             cls.__init__ = NKIObject.__init__  # type: ignore[method-assign]

@@ -219,9 +219,11 @@ class Core:
                 storage.complete = True
             else:
                 storage.written = written = storage.written or Coverage()
-                written.add(operand.region)
+                if not written.covers(operand.region):
+                    written.add(operand.region)
         if storage.accumulated is not None and engine != "tensor":
             storage.accumulated.remove(operand.region)
+            storage.last_result = None
         storage.touched = True
 
     def _note_hbm_write(self, operand: Operand, source: Source) -> None:

@@ -105,12 +105,10 @@ def _mark_indirect(operand: Operand, index: Any) -> Operand:
 
 def _no_rows(view: NkiTensor, valid: np.ndarray) -> Rows:
     """A `Rows` shaped like the view, whose layout is that of one slice."""
-    operand = Rows(
-        view._derive(
-            view.shape, view.strides[: view._on_chip] + (0,) * (view.ndim - view._on_chip), 0
-        ),
-        0,
-    )
+    # Built on a single element, which is always in range, then given the view's own pattern.
+    partition_stride = view.strides[: view._on_chip]
+    collapsed = partition_stride + (0,) * (view.ndim - view._on_chip)
+    operand = Rows(view._derive(view.shape, collapsed, 0), 0)
     operand.strides = view.strides
     operand.layout = analyse(view.shape[1:], view.strides[1:])
     operand.access.pattern = analyse(view.shape, view.strides).pattern[view._on_chip :]

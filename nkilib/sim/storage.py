@@ -8,7 +8,7 @@ import numpy as np
 
 from nkilib.sim.coverage import Coverage, Region
 from nkilib.sim.dtypes import INTEGERS
-from nkilib.sim.trace import Buffer
+from nkilib.sim.trace import Access, Buffer
 
 if TYPE_CHECKING:
     from nkilib.sim.hbm import History
@@ -29,6 +29,7 @@ class Storage:
         "complete",
         "fill",
         "history",
+        "last_result",
         "open_groups",
         "pitch",
         "scope",
@@ -52,6 +53,7 @@ class Storage:
         self.history: History | None = None  # in HBM
         self.accumulated: Coverage | None = None  # PSUM bytes last written by the Tensor engine
         self.open_groups: dict[int, Region] | None = None  # by PSUM bank
+        self.last_result: Access | None = None  # the latest write, if the Tensor engine made it
 
     def place(self, memory: np.ndarray, partition: int, byte: int) -> None:
         """Live inside `memory`, a core's whole SBUF or PSUM, so that overlapping tiles alias."""

@@ -20,6 +20,8 @@ from nkilib.sim.layout import Dims, analyse, reshaped_strides, row_major
 from nkilib.sim.registers import VirtualRegister
 from nkilib.sim.storage import Storage
 
+_EVERYTHING = slice(None)
+
 
 class Indirection(NamedTuple):
     """A run-time part of a view's address: `index * stride` elements."""
@@ -50,6 +52,7 @@ class NkiTensor(NKIObject):
         "_indirection",
         "_on_chip",
         "_operand",
+        "_slices",
         "_storage",
         "buffer",
         "dtype",
@@ -70,6 +73,7 @@ class NkiTensor(NKIObject):
         self._on_chip = buffer is SBUF or buffer is PSUM
         self._indirection: Indirection | None = None
         self._operand: Any = None  # what instructions derive from a static view, kept for reuse
+        self._slices: dict[Any, NkiTensor] | None = None
 
     def _derive(self, shape: Dims, strides: Dims, offset: int) -> NkiTensor:
         if len(shape) <= self._on_chip:  # views keep two dimensions on chip, and one in HBM
@@ -83,7 +87,7 @@ class NkiTensor(NKIObject):
         view._storage = self._storage
         view._on_chip = self._on_chip
         view._indirection = self._indirection
-        view._operand = None
+        view._operand = view._slices = None
         return view
 
     def __repr__(self) -> str:
@@ -144,6 +148,19 @@ class NkiTensor(NKIObject):
 
     def __getitem__(self, key: Any) -> NkiTensor:
         keys = key if type(key) is tuple else (key,)
+        # Kernels take the same slice again and again, and a view remembers its checks.
+        try:
+            signature = tuple([k if type(k) is int else (k.start, k.stop, k.step) for k in keys])
+        except AttributeError:
+            return self._index(keys)
+        if self._slices is None:
+            self._slices = {}
+        view = self._slices.get(signature)
+        if view is None:
+            view = self._slices[signature] = self._index(keys)
+        return view
+
+    def _index(self, keys: tuple[Any, ...]) -> NkiTensor:
         shape, strides, offset = self.shape, self.strides, self.offset
         new_shape: list[int] = []
         new_strides: list[int] = []
@@ -161,16 +178,20 @@ class NkiTensor(NKIObject):
             size, stride = shape[dim], strides[dim]
             if type(item) is slice:
                 start, stop = item.start, item.stop
-                if item.step is not None or type(start) is not int or type(stop) is not int:
-                    start, count, step = self._bounds(dim, item)
-                elif 0 <= start < stop <= size:
+                if item == _EVERYTHING:
+                    start, count, step = 0, size, 1
+                elif (
+                    type(start) is type(stop) is int
+                    and 0 <= start < stop <= size
+                    and item.step is None
+                ):
                     count, step = stop - start, 1
                 else:
                     start, count, step = self._bounds(dim, item)
                 offset += start * stride
                 new_shape.append(count)
                 new_strides.append(stride * step)
-            elif isinstance(item, NkiTensor | VirtualRegister | DynamicSlice):
+            elif type(item) in (NkiTensor, VirtualRegister, DynamicSlice):
                 self._dim(dim, movable=True)
                 index = item.start if isinstance(item, DynamicSlice) else item
                 indirection = self._indirect("scalar", index, dim, indirection)
@@ -232,10 +253,10 @@ class NkiTensor(NKIObject):
         _assign(self[key], value)
 
     def slice(self, dim: int, start: int, end: int, step: int = 1) -> NkiTensor:
-        return self[(builtins.slice(None),) * self._dim(dim) + (builtins.slice(start, end, step),)]
+        return self[(_EVERYTHING,) * self._dim(dim) + (builtins.slice(start, end, step),)]
 
     def select(self, dim: int, index: Any) -> NkiTensor:
-        return self[(builtins.slice(None),) * self._dim(dim) + (index,)]
+        return self[(_EVERYTHING,) * self._dim(dim) + (index,)]
 
     def vector_select(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
         if dim != 0 or self._on_chip:

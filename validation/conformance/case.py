@@ -44,12 +44,12 @@ class Library:
     """AWS's nki-library: a checkout, or without a path the copy that the SDK installs."""
 
     def __init__(self, checkout: Path | None = None) -> None:
-        install()
         self._package = "nkilib" if checkout is None else "nkilib_src.nkilib"
         if checkout is not None:
             if not (checkout / "src" / "nkilib_src").is_dir():
                 raise ConfigError(f"{checkout} is not a checkout of aws-neuron/nki-library")
             sys.path.append(str(checkout / "src"))
+        install()
 
     @staticmethod
     def is_installed() -> bool:
@@ -70,10 +70,10 @@ class Examples:
     """The tutorial kernels in a checkout of aws-neuron-sdk."""
 
     def __init__(self, checkout: Path) -> None:
-        install()
         self._folder = checkout / "nki" / "examples"
         if not self._folder.is_dir():
             raise ConfigError(f"{checkout} is not a checkout of aws-neuron/aws-neuron-sdk")
+        install()
 
     def get(self, folder: str, name: str) -> Any:
         (path,) = (self._folder / folder).glob("*_nki_kernels.py")

@@ -1,5 +1,7 @@
 """Calls of nki-library's prefill kernels. Each builder takes its shape, so benchmarks can too."""
 
+from typing import Any
+
 import numpy as np
 
 from validation.conformance.case import (
@@ -38,7 +40,12 @@ def attention_cte(
     room = -(-prior // 512) * 512  # the prior's buffer is longer than the part in use
     k, v = (inputs.normal(kv_heads, room + tokens, d_head) for _ in range(2))
     sink = inputs.normal(q_heads, 1, std=3, dtype=np.float32)
-    arguments = {"q": q, "k": k[:, room:].copy(), "v": v[:, room:].copy(), "tp_k": True}
+    arguments: dict[str, Any] = {
+        "q": q,
+        "k": k[:, room:].copy(),
+        "v": v[:, room:].copy(),
+        "tp_k": True,
+    }
     arguments.update(sliding_window=window, sink=sink if sinks else None, tp_out=transposed_output)
     if prior:
         arguments.update(k_prior=k[:, :room].copy(), v_prior=v[:, :room].copy())
@@ -73,7 +80,7 @@ def qkv(
     x, bias = inputs.normal(1, tokens, hidden), inputs.normal(1, heads * d_head)
     weight, weight_scale = inputs.weight(hidden, heads * d_head, static_fp8)
     cos, sin = inputs.angles(1, tokens, d_head // 2)
-    arguments = {"input": x, "fused_qkv_weights": weight, "bias": bias}
+    arguments: dict[str, Any] = {"input": x, "fused_qkv_weights": weight, "bias": bias}
     arguments.update(d_head=d_head, num_q_heads=q_heads, num_kv_heads=kv_heads)
     arguments.update(quantization_type=library.quantization(static_fp8))
     if static_fp8:
@@ -123,7 +130,7 @@ def output_projection_cte(
     inputs = Inputs()
     x, bias = inputs.normal(1, q_heads, d_head, tokens), inputs.normal(1, hidden)
     weight, weight_scale = inputs.weight(q_heads * d_head, hidden, static_fp8)
-    arguments = {"attention": x, "weight": weight, "bias": bias}
+    arguments: dict[str, Any] = {"attention": x, "weight": weight, "bias": bias}
     arguments.update(quantization_type=library.quantization(static_fp8))
     if static_fp8:
         arguments.update(input_scales=per_partition(INPUT_SCALE))
@@ -142,7 +149,7 @@ def rope(library: Library, *, interleaved: bool = False, in_sbuf: bool = False) 
     inputs = Inputs()
     x = inputs.normal(d_head, batch, heads, tokens)
     cos, sin = inputs.angles(d_head // 2, batch, tokens)
-    arguments = {"x_in": x, "cos": cos, "sin": sin, "lnc_shard": True}
+    arguments: dict[str, Any] = {"x_in": x, "cos": cos, "sin": sin, "lnc_shard": True}
     arguments.update(contiguous_layout=not interleaved, relayout_in_sbuf=in_sbuf)
 
     def expected() -> list[np.ndarray]:
@@ -162,7 +169,11 @@ def rmsnorm_quant(library: Library, *, static_fp8: bool = False) -> Call:
         "STATIC" if static_fp8 else "ROW"
     ]
     options = library.get("core.rmsnorm.rmsnorm_quant.RmsNormQuantKernelArgs")
-    arguments = {"hidden": x, "ln_w": gain, "kargs": options(quantization_type=kind)}
+    arguments: dict[str, Any] = {
+        "hidden": x,
+        "ln_w": gain,
+        "kargs": options(quantization_type=kind),
+    }
     if static_fp8:
         arguments.update(input_dequant_scale=per_partition(CACHE_SCALE))
 

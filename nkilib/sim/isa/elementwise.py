@@ -24,6 +24,13 @@ def in_and_out(core: Core, dst: Any, data: Any, rule: str) -> tuple[Operand, Ope
     return result, source
 
 
+def _check_survives_float32(source: Operand) -> None:
+    if (source.encode(source.load()) != source.load_bits()).any():
+        raise strict_violation(
+            "I16", "the compiler may copy through float32 and round these integers; name Vector"
+        )
+
+
 def tensor_copy(dst: Any, src: Any, engine: Any = _ANY, name: str | None = None) -> NkiInstruction:
     core = current_core()
     result, source = in_and_out(core, dst, src, "I16")
@@ -34,6 +41,8 @@ def tensor_copy(dst: Any, src: Any, engine: Any = _ANY, name: str | None = None)
     if step.computes and unit == "scalar":
         result.store(source.load())
     elif step.computes:
+        if core.strict and engine is _ANY and source.dtype == result.dtype in dtypes.INT32:
+            _check_survives_float32(source)
         result.store_bits(result.converted(source, source.bits()))
     return step
 

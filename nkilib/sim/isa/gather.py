@@ -35,6 +35,7 @@ def nc_stream_shuffle(
     if (origins[moved] >= source.partitions).any():
         raise violation("I19", f"shuffle_mask reads past the {source.partitions} partitions of src")
     result = result.only_partitions(moved)
+    source = source.only_partitions(np.bincount(origins[moved], minlength=source.partitions) > 0)
     step = core.issue("nc_stream_shuffle", "vector", (result,), (source,), None, name)
     if step.computes:
         result.bits()[moved] = source.load_bits()[origins[moved]].reshape(-1, *result.shape[1:])

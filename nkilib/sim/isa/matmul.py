@@ -77,6 +77,9 @@ def _check_starts(core: Core, position: tuple[int, ...], dst: Operand, *inputs: 
 def _join_group(core: Core, dst: Operand, accumulate: Any) -> bool | np.ndarray:
     """Apply rule I2, and return whether to add: for all elements, or for each."""
     storage, region = dst.storage, dst.region
+    if accumulate and storage.last_result is dst.access:
+        return True  # the usual case: one more step of the group just written
+    storage.last_result = dst.access
     banks = _banks(core, dst)
     if storage.accumulated is None or storage.open_groups is None:
         storage.accumulated, storage.open_groups = Coverage(), {}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nkilib.sim import dtypes, isa
-from nkilib.sim.constants import PSUM, SBUF
+from nkilib.sim.constants import PSUM, PSUM_BANK_BYTES, SBUF
 from nkilib.sim.context import current_core
 from nkilib.sim.core import Core
 from nkilib.sim.errors import strict_violation, unsupported, violation
@@ -22,6 +22,8 @@ from nkilib.sim.language.allocation import full, ndarray
 from nkilib.sim.operand import Operand
 from nkilib.sim.operators import OPERATORS, Operator
 from nkilib.sim.tensor import NkiTensor, as_shape
+
+_BANK_ELEMENTS = PSUM_BANK_BYTES // 4
 
 
 def _experimental() -> Core:
@@ -168,7 +170,21 @@ def broadcast_to(x: Any, shape: Any, dtype: Any = None) -> NkiTensor:
         raise violation("P8", f"{old} cannot be broadcast to {new}")
     if old == new and dtype in (None, x.dtype):
         return x
-    return _evaluate("tensor_copy", np.asarray, new, dtype, x)
+    if old[0] == new[0] or x.dtype not in dtypes.FLOATS - {"float8_e4m3fn"}:
+        return _evaluate("tensor_copy", np.asarray, new, dtype, x)
+    # As AWS's Mamba tutorial describes, the Tensor engine spreads a row over partitions.
+    _experimental()
+    row = broadcast_to(x, (1, *new[1:]))
+    if row.buffer is not SBUF or not row.is_contiguous() or row.offset >= row.strides[0]:
+        row = unary(OPERATORS["copy"], row)
+    result, ones = ndarray(new, dtype or x.dtype), full((1, new[0]), 1, x.dtype)
+    source, target = row.reshape((1, -1)), result.reshape((new[0], -1))
+    for start in range(0, row.size, _BANK_ELEMENTS):
+        columns = slice(start, builtins.min(start + _BANK_ELEMENTS, row.size))
+        spread = ndarray(target[:, columns].shape, "float32", PSUM)
+        isa.nc_matmul(spread, ones, source[:, columns], True, accumulate=False)
+        isa.activation(target[:, columns], OPERATORS["copy"], spread)
+    return result
 
 
 def expand_dims(x: Any, axis: int) -> NkiTensor:

@@ -34,7 +34,7 @@ def is_hbm(buffer: Any) -> bool:
 
 
 def ds(start: Any, size: int) -> slice | DynamicSlice:
-    if isinstance(start, NkiTensor | VirtualRegister):
+    if type(start) in (NkiTensor, VirtualRegister):
         return DynamicSlice(start, size)
     if start < 0:
         raise violation("M9", f"nl.ds starts at {start}, before the tensor")
