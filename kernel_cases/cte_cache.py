@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from kernel_cases.support import each_workload, verify_cte
+from kernel_cases.support import each_workload, verify_cte, worst_token_error
 from nkilib.experimental.attention import swa_fused_cte
 from nkilib.reference import attention_block, read_cache
 from nkilib.workload import (
@@ -146,14 +146,29 @@ def test_the_prior_is_read_before_it_is_overwritten(
     verify_cte(launcher, arguments)
 
 
+@both_layouts
+@pytest.mark.parametrize(
+    ("tokens", "prior", "again", "window"),
+    [(140, 165, 8, 128), (300, 133, 13, 128), (600, 131, 20, 128), (270, 37, 9, 0)],
+    ids=["same-tile", "partly", "other-core", "full-attention"],
+)
+def test_later_tokens_win_the_block_in_which_the_prior_ends(
+    launcher, cache_dtype, tokens, prior, again, window
+):
+    """A recycled table comes round to that block, which the first new tokens also write."""
+    workload = replace(SMALL, tokens=tokens, prior=prior, window=window, cache_dtype=cache_dtype)
+    arguments = build_arguments(workload)
+    table = arguments["block_tables"][0]
+    table[again] = table[prior // SMALL.block_size]
+    verify_cte(launcher, arguments)
+
+
 def test_chunks_match_the_whole_prompt(launcher):
     arguments = build_arguments(replace(SMALL, tokens=400, prior=0))
     whole = attention_block(**arguments).output
     for start, stop in pairwise((0, 1, 130, 257, 258, 400)):
         output, _, _ = launcher(swa_fused_cte, **chunk_arguments(arguments, start, stop))
-        wanted = whole[:, start:stop]
-        error = np.linalg.norm(output.astype(np.float64) - wanted, axis=-1)
-        assert (error <= OUTPUT_LIMIT * np.linalg.norm(wanted, axis=-1)).all()
+        assert worst_token_error(output, whole[:, start:stop]) <= OUTPUT_LIMIT
 
 
 def test_each_chunk_reads_the_fp8_that_the_last_one_stored(launcher):

@@ -1,4 +1,4 @@
-"""How `swa_fused_cte` is called, and how it refuses."""
+"""How the fused kernels are called, and how they refuse."""
 
 import inspect
 from dataclasses import replace
@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernel_cases.support import each_workload, verify_cte
+from kernel_cases.support import each_workload, refusal_of, verify_cte
 from nkilib._inplace import kernel_function
-from nkilib.experimental.attention import swa_fused_cte
+from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.workload import (
     CACHE_DTYPES,
     Expected,
@@ -34,8 +34,9 @@ DEFAULTS = {
 }
 
 
-def test_the_signature_is_the_published_one():
-    parameters = list(inspect.signature(kernel_function(swa_fused_cte)).parameters.values())
+@pytest.mark.parametrize("kernel", [swa_fused_cte, swa_fused_tkg], ids=["cte", "tkg"])
+def test_the_signature_is_the_published_one(kernel):
+    parameters = list(inspect.signature(kernel_function(kernel)).parameters.values())
     published = [*((name, inspect.Parameter.empty) for name in REQUIRED), *DEFAULTS.items()]
     assert [(p.name, p.default) for p in parameters[:20]] == published
     assert all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
@@ -131,23 +132,15 @@ REFUSALS = [  # the argument, a bad value or how to make one, and what else the 
 ]
 
 
-def refusal_of(launcher, arguments):
-    """The message of a refused call. Each back end wraps a failed assert in its own way."""
-    before = arguments["k_cache"].tobytes(), arguments["v_cache"].tobytes()
-    with pytest.raises(AssertionError if launcher.backend == "simulator" else Exception) as refusal:
-        launcher(swa_fused_cte, **arguments)
-    assert (arguments["k_cache"].tobytes(), arguments["v_cache"].tobytes()) == before
-    return str(refusal.value)
-
-
 @pytest.mark.parametrize(
     ("name", "bad", "details"), REFUSALS, ids=["-".join([r[0], *r[2]]) for r in REFUSALS]
 )
 def test_a_refusal_names_the_argument(launcher, name, bad, details):
     arguments = build_arguments(VALID)
     arguments[name] = bad(arguments[name]) if callable(bad) else bad
-    message = refusal_of(launcher, arguments)
-    assert all(word in message for word in (name, *details)), message
+    for kernel in (swa_fused_cte, swa_fused_tkg):
+        message = refusal_of(launcher, arguments, kernel)
+        assert all(word in message for word in (name, *details)), message
 
 
 def test_caches_of_different_sizes_are_refused(launcher):

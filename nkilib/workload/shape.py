@@ -1,6 +1,6 @@
 """The description of one kernel call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -100,3 +100,7 @@ class Workload:
 
 # One rank of GPT-OSS split four ways.
 HEADLINE = Workload(tokens=4096, hidden=2880, q_heads=16, cache_dtype="e4m3", prior=128)
+# Its decode step. Cached tokens fill the window, and end in the middle of a block.
+DECODE = replace(HEADLINE, tokens=1, prior=1000)
+# The whole GPT-OSS layer, whose weights exceed SBUF.
+UNSHARDED = replace(HEADLINE, q_heads=64, kv_heads=8)

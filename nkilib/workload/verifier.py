@@ -113,7 +113,7 @@ class Expected:
             half_step = 2.0 ** (binade - info.nmant - 1)
             excess = np.maximum(np.abs(codes - wanted) - half_step, 0)
             excess[np.abs(codes) > largest] = np.inf  # the chip reads such a code as inf or NaN
-            stored = table[positions // block_size] >= 0
+            stored = _last_to_write_its_slot(table, positions, block_size)
             errors[row, stored] = _relative(excess, exact[row]).max(axis=1)[stored]
         return errors
 
@@ -130,6 +130,18 @@ class Expected:
                     f"{name} changed outside the new tokens' slots: {changed.sum()} elements, "
                     f"the first at {np.argwhere(changed)[0].tolist()}"
                 )
+
+
+def _last_to_write_its_slot(
+    table: np.ndarray, positions: np.ndarray, block_size: int
+) -> np.ndarray:
+    """Which new tokens the cache must hold. Where a table names a block twice, the later wins."""
+    blocks = table[positions // block_size].astype(np.int64)
+    slots = blocks * block_size + positions % block_size
+    _, from_the_end = np.unique(slots[::-1], return_index=True)
+    is_last = np.zeros(len(positions), bool)
+    is_last[-1 - from_the_end] = True
+    return is_last & (blocks >= 0)
 
 
 def _largest_code(dtype: np.dtype, target: Target) -> float:

@@ -95,3 +95,17 @@ def test_a_live_row_with_no_defined_output_is_refused():
     arguments["block_tables"][1, 4] = -1
     with pytest.raises(ConfigError, match="sequence 1 has no defined output"):
         Expected(arguments)
+
+
+def test_the_later_token_must_win_a_slot_that_a_table_names_twice():
+    def recycled():
+        arguments = build_arguments(Workload(tokens=40, block_size=32))
+        arguments["block_tables"][0, 1] = arguments["block_tables"][0, 0]
+        return arguments
+
+    def earlier_wins(**a):
+        return ideal_kernel(**{**a, "block_tables": a["block_tables"] * [1, 0] - [0, 1]})
+
+    verify(ideal_kernel, recycled(), "trn1")
+    with pytest.raises(MismatchError, match="from token 32 to 39"):
+        verify(earlier_wins, recycled(), "trn1")

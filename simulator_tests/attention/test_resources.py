@@ -1,0 +1,136 @@
+"""What the attention kernels move, hold and issue, counted from their traces."""
+
+from dataclasses import replace
+from math import prod
+
+import pytest
+
+from kernel_cases.support import verify_cte, verify_tkg
+from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
+from nkilib.kernels import plan
+from nkilib.launch import resolve
+from nkilib.sim.liveness import live_ranges, peak_usage
+from nkilib.sim.run import trace_kernel
+from nkilib.sim.timing import replay
+from nkilib.workload import DECODE, Workload, placeholder_arguments, roofline
+
+THIN = Workload(hidden=128, q_heads=2, kv_heads=1, cache_dtype="e4m3")
+LONGEST_CONTEXT = 131_072
+
+# For the long traces: one core of trn1 and two of trn2.
+both_chips = pytest.mark.parametrize("target", ["trn1", "trn2"])
+
+
+def trace_of(launcher, kernel, workload):
+    arguments = placeholder_arguments(workload)
+    call = kernel[launcher.cores]
+    return trace_kernel(call, (), arguments, target=launcher.target, compute=False)[1]
+
+
+def profile_of(launcher, kernel, workload):
+    return replay(trace_of(launcher, kernel, workload))
+
+
+def instructions_of(launcher, kernel, workload):
+    return sum(map(len, trace_of(launcher, kernel, workload).cores))
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (20, 8)])
+def test_decode_reads_each_weight_once(launcher, batch, tokens):
+    """The weights are most of what must move: reading the smaller twice would add over 35%."""
+    workload = replace(DECODE, batch=batch, tokens=tokens)
+    needed = roofline(workload, launcher.target).hbm_bytes
+    assert needed <= profile_of(launcher, swa_fused_tkg, workload).hbm_bytes <= 1.2 * needed
+
+
+@pytest.mark.parametrize(
+    ("kernel", "tokens"), [(swa_fused_tkg, 1), (swa_fused_cte, 130)], ids=["decode", "prefill"]
+)
+@pytest.mark.parametrize("window", [128, 512])
+def test_a_sliding_layer_moves_no_more_at_a_long_context(launcher, kernel, tokens, window):
+    short, long = (
+        profile_of(launcher, kernel, replace(THIN, batch=2, tokens=tokens, prior=n, window=window))
+        for n in (1000, 100_000)
+    )
+    assert long.hbm_bytes <= short.hbm_bytes * 1.01
+    # A short table may be read whole, while entries of a long one are looked up.
+    assert long.instruction_count <= short.instruction_count * 1.05
+
+
+@pytest.mark.parametrize("window", [128, 512])
+def test_sliding_decode_reads_only_its_window(launcher, window):
+    with_window, without = (
+        profile_of(
+            launcher, swa_fused_tkg, replace(THIN, batch=2, tokens=1, prior=100_000, window=keys)
+        )
+        for keys in (window, 1)
+    )
+    # K and V of two sequences, a byte an element. Two cores may each read them.
+    window_bytes = 2 * 2 * (window - 1) * THIN.d_head
+    read = with_window.hbm_bytes - without.hbm_bytes
+    assert window_bytes <= read <= 1.3 * launcher.cores * window_bytes
+
+
+@both_chips
+@pytest.mark.parametrize(
+    ("kernel", "tokens"), [(swa_fused_tkg, 1), (swa_fused_cte, 128)], ids=["decode", "prefill"]
+)
+def test_sbuf_does_not_grow_with_the_context(target, kernel, tokens):
+    """Both contexts are long enough to fill the pipeline of key chunks."""
+
+    def peak_bytes(context):
+        workload = replace(THIN, window=0, tokens=tokens, prior=context - tokens)
+        trace = trace_of(resolve("simulator", target=target), kernel, workload)
+        return max(peak_usage(live_ranges(core), "sbuf").amount for core in trace.cores)
+
+    assert peak_bytes(65_536) <= peak_bytes(32_768) * 1.01
+
+
+@pytest.mark.parametrize(("window", "tiles"), [(128, 15), (384, 26), (0, 36)])
+def test_key_tiles_that_no_query_sees_are_skipped(launcher, window, tiles):
+    """Of the 8 x 8 tiles of scores, `tiles` hold a visible key. Only those get an exponential."""
+    trace = trace_of(launcher, swa_fused_cte, replace(THIN, tokens=1024, window=window))
+    results = [i.writes[0] for core in trace.cores for i in core if i.detail.get("op") == "exp"]
+    scores = sum(r.partitions * prod(count for _, count in r.pattern) for r in results)
+    assert 1024 * 128 <= scores / THIN.q_heads <= (tiles + 2) * 128 * 128
+
+
+@both_chips
+def test_the_longest_context_is_computed(target):
+    launcher = resolve("simulator", target=target)
+    workload = replace(THIN, window=0, tokens=2, prior=LONGEST_CONTEXT - 2, block_size=1024)
+    workload = replace(workload, qkv_bias=False, op_bias=False)  # they would hide so flat a mean
+    verify_tkg(launcher, workload)
+    verify_cte(launcher, workload)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        replace(THIN, window=0, tokens=256, prior=8192, q_heads=8),
+        replace(THIN, window=0, tokens=1, prior=8192, d_head=128, block_size=16),
+        replace(THIN, window=0, tokens=1024, q_heads=4, kv_heads=4),
+        replace(THIN, tokens=512, hidden=2880, q_heads=16, kv_heads=2, prior=131, block_size=16),
+    ],
+    ids=["long-prior", "one-token", "no-prior", "sliding"],
+)
+def test_no_prefill_passes_the_instruction_limit(launcher, workload, monkeypatch):
+    """With the limit just under a call's true count for one core, the call is refused."""
+    count = max(map(len, trace_of(launcher, swa_fused_cte, workload).cores))
+    monkeypatch.setattr(plan, "MAX_INSTRUCTIONS", count - 1)
+    with pytest.raises(AssertionError, match="instructions"):
+        trace_of(launcher, swa_fused_cte, workload)
+
+
+@both_chips
+def test_the_longest_context_stays_under_the_instruction_limit(target):
+    """For the GPT-OSS shard: a chunk of 2048 tokens, and a decode step of 64 sequences.
+
+    Tracing those would take minutes. They issue no more than their tiles, sequences and stretches
+    of context would as separate calls, each of which also loads weights.
+    """
+    launcher = resolve("simulator", target=target)
+    part = replace(DECODE, window=0, prior=LONGEST_CONTEXT // 16)
+    prefill = instructions_of(launcher, swa_fused_cte, replace(part, tokens=128))
+    decode = instructions_of(launcher, swa_fused_tkg, part)
+    assert 16 * max(prefill * 2048 // 128, decode * 64) < 5_000_000
