@@ -104,7 +104,8 @@ class History:
                 "O5",
                 f"core {other.core} {'writes' if other.is_write else 'reads'} bytes of {label} "
                 f"that core {write.core} writes at {write.source[0]}:{write.source[1]}, "
-                "with no core_barrier on that tensor between them",
+                "with no core_barrier on that tensor between them; add one, or split the work "
+                "by nl.program_id()",
                 other.source,
             )
 

@@ -81,7 +81,9 @@ class Storage:
     @property
     def label(self) -> str:
         return (
-            f"'{self.buffer.name}'" if self.buffer.name else f"a {self.buffer.space.upper()} tensor"
+            f"'{self.buffer.name}'"
+            if self.buffer.name
+            else f"an unnamed {self.buffer.space.upper()} tensor"
         )
 
 
