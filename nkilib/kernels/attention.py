@@ -110,27 +110,20 @@ def _key_count(block: Block) -> int:
     return count
 
 
-def _multiply_keys(sums: nl.NkiTensor, state: Softmax, head: int, chunk: Chunk) -> None:
-    queries = state.queries[head]
-    depth = queries.shape[0]
-    first = state.first_partitions[head]
-    column = 0
-    for part in chunk.parts:
-        width = part.size // part.shape[0]
-        dst = sums[:, column : column + width]
-        column += width
-        if depth == TILE:
-            nisa.nc_matmul(dst=dst, stationary=queries, moving=part, accumulate=False)
-        else:
-            # Neighbouring heads take different halves of the array, and run at the same time.
-            nisa.nc_matmul(
-                dst=dst,
-                stationary=queries,
-                moving=part[first : first + _HALF],
-                accumulate=False,
-                tile_position=(first, 0),
-                tile_size=(_HALF, TILE),
-            )
+def multiply_keys(dst: nl.NkiTensor, queries: nl.NkiTensor, first: int, keys: nl.NkiTensor) -> None:
+    """Scores into PSUM, from queries [d, rows] that start at partition `first`."""
+    if queries.shape[0] == TILE:
+        nisa.nc_matmul(dst=dst, stationary=queries, moving=keys, accumulate=False)
+        return
+    # Neighbouring heads take different halves of the array, and run at the same time.
+    nisa.nc_matmul(
+        dst=dst,
+        stationary=queries,
+        moving=keys[first : first + _HALF],
+        accumulate=False,
+        tile_position=(first, 0),
+        tile_size=(_HALF, TILE),
+    )
 
 
 def _score(unit: Unit, step: int) -> None:
@@ -150,8 +143,13 @@ def _score(unit: Unit, step: int) -> None:
     stop = min(first + 2, heads)
     # A bank each: two halves of the array that run together cannot write to the same one.
     sums = psum((rows, stop - first, BANK))
-    for head in range(first, stop):
-        _multiply_keys(sums[:, head - first, :], state, head, chunk)
+    column = 0
+    for part in chunk.parts:
+        width = part.size // part.shape[0]
+        for head in range(first, stop):
+            dst = sums[:, head - first, column : column + width]
+            multiply_keys(dst, state.queries[head], state.first_partitions[head], part)
+        column += width
     scores = unit.scores[:, :, start : start + chunk.width]
     has_peaks = False
     if unit.block.fold != None:

@@ -27,6 +27,7 @@ class Slots(nl.NKIObject):
     is_odd: Any = None  # uint8, for packed keys: the token is the second of its pair
     is_even: Any = None  # uint8, for writing them
     follows_new: Any = None  # uint8: it is odd, and the first of its pair is a new token too
+    is_dropped: Any = None  # uint8, for reading
 
 
 def _capacity(cache: Cache) -> float:
@@ -61,12 +62,16 @@ def slots_to_read(table: Table, first_tile: int, tiles: int, reach: int) -> Slot
     cache = table.cache
     offsets = ramp(TILE, tiles, first_tile * TILE, 1, TILE)
     places = look_up_run(table, offsets, first_tile * TILE, (first_tile + tiles) * TILE)
-    dropped = combine(offsets, nl.less, -float(reach), nl.maximum, lacks_block(cache, places))
+    dropped = combine(
+        offsets, nl.less, -float(reach), nl.maximum, lacks_block(cache, places), nl.uint8
+    )
     value_rows, key_rows, parity = rows_of(cache, places)
     indices = _indices(value_rows, dropped)
-    if not cache.is_packed:
-        return Slots(indices, indices)
-    return Slots(indices, _indices(key_rows, dropped), converted(parity, nl.uint8))
+    slots = Slots(indices, indices, is_dropped=dropped)
+    if cache.is_packed:
+        slots.key_rows = _indices(key_rows, dropped)
+        slots.is_odd = converted(parity, nl.uint8)
+    return slots
 
 
 def slots_to_write(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 Task = tuple[int, Callable[[Any, int], None], Any, int]
+Step = tuple[list[Task], list[Task]]  # some loads, and the work that they feed
 
 
 def total_weight(tasks: list[Task]) -> int:
@@ -38,6 +39,28 @@ def interleave(first: list[Task], second: list[Task]) -> list[Task]:
         first_done += task[0]
     merged.extend(second[taken:])
     return merged
+
+
+def prefetched(steps: list[Step], ahead: int) -> Step:
+    """Order steps so that loads run `ahead` steps early. Returns the first loads, and the rest."""
+    opening = []
+    for step in steps[:ahead]:
+        opening.extend(step[0])
+    rest = []
+    for index in range(len(steps)):
+        if index + ahead < len(steps):
+            rest.extend(steps[index + ahead][0])
+        rest.extend(steps[index][1])
+    return opening, rest
+
+
+def _nothing(subject: Any, index: int) -> None:
+    return
+
+
+def pause(weight: int) -> Task:
+    """A task that only takes up its share of a list, to leave time for a slow result."""
+    return (weight, _nothing, None, 0)
 
 
 def run(tasks: list[Task]) -> None:

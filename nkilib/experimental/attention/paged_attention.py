@@ -11,9 +11,9 @@ from nkilib.kernels.arguments import (
 )
 from nkilib.kernels.cache import describe_cache
 from nkilib.kernels.hardware import core_count, core_index
-from nkilib.kernels.plan import check_instruction_limit, plan_prefill, reading_only
-from nkilib.kernels.prefill import Sweep, run_pass
-from nkilib.kernels.token_tiles import Source
+from nkilib.kernels.prefill.pipeline import Ends, run_pass
+from nkilib.kernels.prefill.plan import check_instruction_limit, plan_prefill, reading_only
+from nkilib.kernels.prefill.token_tiles import Source
 
 
 @nki.jit
@@ -51,7 +51,7 @@ def paged_attention(
 
     cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
     output = nl.ndarray((batch, tokens, q_heads * d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
-    sweep = Sweep(shape, Source(given=(q, k, v)), cache, sink, None, output, plan.tiling)
+    ends = Ends(shape, Source(given=(q, k, v)), cache, sink, None, output, plan.stretch_tiles)
     for part in plan.passes:
-        run_pass(sweep, reading_only(part))
+        run_pass(ends, reading_only(part))
     return output

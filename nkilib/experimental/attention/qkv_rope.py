@@ -6,8 +6,8 @@ import nki.language as nl
 from nkilib.kernels.arguments import check_heads, check_projection, check_rope
 from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import core_count, core_index
-from nkilib.kernels.plan import check_instruction_limit, plan_projection
-from nkilib.kernels.token_tiles import project_and_store, projected_source
+from nkilib.kernels.prefill.plan import check_instruction_limit, plan_projection
+from nkilib.kernels.prefill.token_tiles import project_and_store, projected_source
 
 
 @nki.jit

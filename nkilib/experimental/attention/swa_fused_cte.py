@@ -7,11 +7,11 @@ import nki.language as nl
 from nkilib.kernels.cache import describe_cache
 from nkilib.kernels.fused import Layer, check_layer
 from nkilib.kernels.hardware import TILE, core_count, core_index
-from nkilib.kernels.plan import check_instruction_limit, plan_prefill
-from nkilib.kernels.prefill import Sweep, run_pass
+from nkilib.kernels.prefill.pipeline import Ends, run_pass
+from nkilib.kernels.prefill.plan import check_instruction_limit, plan_prefill
+from nkilib.kernels.prefill.token_tiles import projected_source
 from nkilib.kernels.projection import plan_weights
 from nkilib.kernels.streaming import project_on_all_cores
-from nkilib.kernels.token_tiles import projected_source
 
 
 @nki.jit
@@ -89,7 +89,7 @@ def swa_fused_cte(
         source = projected_source(
             shape, part.heads, hidden_states, qkv_weight, qkv_bias, cos_cache, sin_cache
         )
-        run_pass(Sweep(shape, source, cache, sink, output_weights, stored, plan.tiling), part)
+        run_pass(Ends(shape, source, cache, sink, output_weights, stored, plan.stretch_tiles), part)
 
     if not plan.fuses_output:
         if core_count() > 1:

@@ -8,7 +8,7 @@ from nkilib.kernels.cache import describe_cache, load_priors, load_scales, prior
 from nkilib.kernels.cache_write import Writer, write_from_hbm
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import core_count, core_index
-from nkilib.kernels.plan import token_spans
+from nkilib.kernels.prefill.plan import token_spans
 from nkilib.kernels.tables import Table
 
 _HEADS_AT_ONCE = 16  # bounds SBUF whatever the head count

@@ -24,8 +24,8 @@ from nkilib.kernels.moves import (
     tensor_transpose,
 )
 from nkilib.kernels.projection import SLICES_PER_LOAD, piece_bounds, weight_piece
-from nkilib.kernels.streaming import Step, own_range
-from nkilib.kernels.tasks import Task
+from nkilib.kernels.streaming import own_range
+from nkilib.kernels.tasks import Step, Task
 
 _PANEL_TILES = 10  # 2.5 KiB of each weight row per DMA descriptor
 _PANEL_ELEMENTS = 2048  # per partition, which bounds the fp32 sums of many tokens

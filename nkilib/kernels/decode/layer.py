@@ -23,8 +23,8 @@ from nkilib.kernels.fused import Layer
 from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import TILE, core_count, core_index
 from nkilib.kernels.moves import add_other_cores
-from nkilib.kernels.streaming import Rows, block_steps, own_range, prefetched
-from nkilib.kernels.tasks import run
+from nkilib.kernels.streaming import Rows, block_steps, own_range
+from nkilib.kernels.tasks import prefetched, run
 
 _QKV_PIECES_AHEAD = 5
 _OUTPUT_PIECES_AHEAD = 12

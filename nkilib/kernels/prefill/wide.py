@@ -1,0 +1,325 @@
+"""Attention over many keys, in two sweeps, so that each score is read from PSUM once per sweep.
+
+    sweep 1  Tensor: Q.T K, query-major                Vector: the rows' running maxima
+    sweep 2  Tensor: K.T Q - maximum, key-major, P V   Scalar: exp, from PSUM to SBUF
+
+The maximum rides in two more rows of Q, against rows of ones in K. Key-major probabilities are
+what P V needs, so nothing is transposed, and with the true maximum known nothing is rescaled.
+The second Q.T K costs the Tensor engine what transposing P would. One tile's first sweep runs
+beside the second sweep of the tile before it, which keeps both other engines busy.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.attention import multiply_keys
+from nkilib.kernels.geometry import first_key_tile
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, psum, sbuf, share
+from nkilib.kernels.lanes import combine
+from nkilib.kernels.masks import evict_scores
+from nkilib.kernels.moves import dma_task, scalar_copy, tensor_transpose
+from nkilib.kernels.prefill.archive import SHIFT_ROWS
+from nkilib.kernels.prefill.edges import edge_mask, visible_columns
+from nkilib.kernels.prefill.state import Work, heads_per_kv_head, query_head
+from nkilib.kernels.tasks import Step, Task, interleave, pause, prefetched
+
+_TILES_PER_BANK = BANK // TILE
+_HEADS_PER_STRIP = _TILES_PER_BANK
+# Task weights count 128 x 128 scores. This many last as long as the maxima's trip through HBM.
+_SHIFT_LATENCY = 40
+
+
+@dataclass
+class Queries(nl.NKIObject):
+    """One tile's queries for one KV head."""
+
+    work: Work
+    first: int  # query heads of the pass
+    count: int
+    peak: Any = None  # SBUF [128 (query), heads] fp32: the largest score so far, or the sink
+    shifted: Any = None  # SBUF [d + SHIFT_ROWS, heads, 128 (query)]; at d 128, the rows of d alone
+    shift: Any = None  # SBUF [SHIFT_ROWS, heads, 128]: the negated maximum
+    sink_terms: Any = None  # SBUF [128, heads]: exp(sink - maximum)
+    weighted: Any = None  # SBUF [128, heads, d + 1] fp32: P V, and the sum of P
+
+
+@dataclass
+class Stretch(nl.NKIObject):
+    """The keys that one DMA brings, in one of the sweeps."""
+
+    queries: Queries
+    first: int  # tiles
+    stop: int
+    is_first: bool
+    is_last: bool
+    keys: nl.NkiTensor  # SBUF [128 or d + SHIFT_ROWS, tiles, 128 (key)]
+    values: Any = None  # SBUF [128 (key), tiles, d + 1]
+    cuts: Any = None  # sweep 1: the tiles at which its chunks start, and `stop`
+    peaks: Any = None  # sweep 1: SBUF [128, heads, chunks + 1]
+
+
+@dataclass
+class Strip(nl.NKIObject):
+    """Sweep 2: a few heads against a stretch."""
+
+    stretch: Stretch
+    first: int  # among the heads of its `Queries`
+    count: int
+    probabilities: Any = None  # SBUF [128 (key), tiles, heads * 128 (query)]
+
+
+def _is_edge(work: Work, tile: int) -> bool:
+    return visible_columns(work, tile, TILE) != (-TILE, TILE)
+
+
+def _find_peaks(stretch: Stretch, step: int) -> None:
+    """One chunk of keys against two heads."""
+    queries = stretch.queries
+    work = queries.work
+    chunks = len(stretch.cuts) - 1
+    chunk, pair = divmod(step, ceil_div(queries.count, 2))
+    if step == 0:
+        # Heads innermost: a stride of over 16 bytes would halve the speed of each reduction.
+        stretch.peaks = sbuf((TILE, chunks + 1, queries.count), nl.float32).permute((0, 2, 1))
+        if stretch.is_first:
+            sinks = work.sequence.negated_sinks[:, queries.first : queries.first + queries.count]
+            scalar_copy(stretch.peaks[:, :, chunks], sinks, -1.0 / work.sequence.shape.scale)
+        else:
+            scalar_copy(stretch.peaks[:, :, chunks], queries.peak)
+    tile = stretch.cuts[chunk]
+    keys = stretch.keys[:, tile - stretch.first : stretch.cuts[chunk + 1] - stretch.first, :]
+    keys = keys.flatten_dims(1, 2)
+    heads = min(2, queries.count - 2 * pair)
+    sums = psum((TILE, heads, BANK))[:, :, : keys.shape[1]]
+    for head in range(heads):
+        rows, partition = query_head(work, queries.first + 2 * pair + head)
+        multiply_keys(sums[:, head, :], rows, partition, keys)
+    peaks = stretch.peaks[:, 2 * pair : 2 * pair + heads, chunk : chunk + 1]
+    mask = edge_mask(work, tile, keys.shape[1])
+    scores = sums if mask == None else sbuf(sums.shape, nl.float32)
+    if mask == None or not evict_scores(scores, sums, mask, peaks):
+        nisa.tensor_reduce(dst=peaks, op=nl.maximum, data=scores, axis=2, keepdims=True)
+    if chunk == chunks - 1 and 2 * pair + heads == queries.count:
+        queries.peak = sbuf((TILE, queries.count), nl.float32)
+        nisa.tensor_reduce(dst=queries.peak, op=nl.maximum, data=stretch.peaks, axis=2)
+
+
+def _make_room_for_shift(queries: Queries) -> None:
+    work = queries.work
+    d_head = work.sequence.shape.d_head
+    if d_head == TILE:
+        queries.shifted = work.queries[:, queries.first : queries.first + queries.count, :]
+        queries.shift = sbuf((SHIFT_ROWS, queries.count, TILE), nl.bfloat16)
+        return
+    queries.shifted = sbuf((d_head + SHIFT_ROWS, queries.count, TILE), nl.bfloat16)
+    queries.shift = queries.shifted[d_head:]
+    for offset in range(min(2, queries.count)):
+        tile, half = divmod(queries.first + offset, 2)
+        stop = tile + ceil_div(queries.count - offset, 2)
+        heads = work.queries[half * d_head : (half + 1) * d_head, tile:stop, :]
+        scalar_copy(queries.shifted[:d_head, offset::2, :], heads)
+
+
+def _shift_queries(queries: Queries, _: int) -> None:
+    """Between the sweeps: put each row's maximum under its query."""
+    sequence = queries.work.sequence
+    count = queries.count
+    _make_room_for_shift(queries)
+    terms = sbuf((TILE, SHIFT_ROWS, count), nl.bfloat16)
+    scalar_copy(terms[:, 0, :], queries.peak, -1.0)
+    nisa.scalar_tensor_tensor(
+        terms[:, 1, :], queries.peak, nl.multiply, -1.0, nl.subtract, terms[:, 0, :]
+    )
+    # A transpose gives each head's terms a partition; the trip through HBM puts them side by side.
+    rows = sbuf((SHIFT_ROWS * count, 1, TILE), nl.bfloat16)
+    tensor_transpose(rows, [terms.flatten_dims(1, 2)])
+    scratch = nl.ndarray(rows.shape, dtype=nl.bfloat16, buffer=nl.private_hbm)
+    nisa.dma_copy(dst=scratch, src=rows)
+    nisa.dma_copy(dst=queries.shift, src=scratch.reshape((SHIFT_ROWS, count, TILE)))
+    # The sink must see the same rounded maximum as the keys.
+    shift = combine(terms[:, 0, :], nl.multiply, 1.0, nl.add, terms[:, 1, :])
+    sinks = sequence.negated_sinks[:, queries.first : queries.first + count]
+    logits = combine(shift, nl.multiply, sequence.shape.scale, nl.subtract, sinks)
+    queries.sink_terms = sbuf((TILE, count), nl.float32)
+    nisa.activation(dst=queries.sink_terms, op=nl.exp, data=logits)
+
+
+def _tiles_per_exp() -> int:
+    """trn1's one PSUM port is the bottleneck, so it takes two banks at once."""
+    return 2 if is_gen2() else 1
+
+
+def _hide_unseen(probabilities: nl.NkiTensor, work: Work, tile: int) -> None:
+    """Zero an edge tile [key, heads * query]. Selecting also removes what overflowed."""
+    first, last = visible_columns(work, tile, TILE)
+    heads = probabilities.shape[1] // TILE
+    for edge in ((last < TILE, 1, last), (first > -TILE, -1, -first)):
+        is_cut, sign, offset = edge
+        if is_cut:
+            nisa.affine_select(
+                dst=probabilities,
+                pattern=[[0, heads], [sign, TILE]],
+                channel_multiplier=-sign,
+                on_true_tile=probabilities,
+                on_false_value=0.0,
+                cmp_op=nl.greater_equal,
+                offset=offset,
+            )
+
+
+def _exponentiate(strip: Strip, first: int) -> None:
+    stretch = strip.stretch
+    queries = stretch.queries
+    sequence = queries.work.sequence
+    tiles = stretch.stop - stretch.first
+    if first == 0:
+        strip.probabilities = sbuf((TILE, tiles, strip.count * TILE), nl.bfloat16)
+    stop = min(tiles, first + _tiles_per_exp())
+    sums = psum((TILE, stop - first, BANK))[:, :, : strip.count * TILE]
+    moving = queries.shifted[:, strip.first : strip.first + strip.count, :].flatten_dims(1, 2)
+    for tile in range(first, stop):
+        dst = sums[:, tile - first, :]
+        nisa.nc_matmul(dst, stretch.keys[:, tile, :], moving, accumulate=False)
+        if sequence.shape.d_head == TILE:
+            shift = queries.shift[:, strip.first : strip.first + strip.count, :].flatten_dims(1, 2)
+            nisa.nc_matmul(dst, sequence.history.ones, shift, accumulate=True)
+    result = strip.probabilities[:, first:stop, :]
+    nisa.activation(dst=result, op=nl.exp, data=sums, scale=sequence.shape.scale)
+    for tile in range(first, stop):
+        _hide_unseen(strip.probabilities[:, tile, :], queries.work, stretch.first + tile)
+
+
+def _weigh(strip: Strip, _: int) -> None:
+    stretch = strip.stretch
+    queries = stretch.queries
+    _, tiles, width = stretch.values.shape
+    sums = psum((TILE, strip.count, 2 * (width - 1)))[:, :, :width]  # no head straddles a bank
+    for head in range(strip.count):
+        for tile in range(tiles):
+            weights = strip.probabilities[:, tile, head * TILE : (head + 1) * TILE]
+            nisa.nc_matmul(
+                sums[:, head, :], weights, stretch.values[:, tile, :], accumulate=tile > 0
+            )
+    if stretch.is_first and strip.first == 0:
+        queries.weighted = sbuf((TILE, queries.count, width), nl.float32)
+    running = queries.weighted[:, strip.first : strip.first + strip.count, :]
+    if stretch.is_first:
+        scalar_copy(running, sums)
+    else:
+        nisa.tensor_tensor(dst=running, data1=sums, data2=running, op=nl.add)
+
+
+def _normalise(queries: Queries, _: int) -> None:
+    attended = queries.work.attended
+    d_head = attended.shape[2]
+    totals = combine(queries.weighted[:, :, d_head], nl.multiply, 1.0, nl.add, queries.sink_terms)
+    nisa.reciprocal(dst=totals, data=totals)
+    for head in range(queries.count):
+        weighted = queries.weighted[:, head, :d_head]
+        scalar_copy(attended[:, queries.first + head, :], weighted, totals[:, head : head + 1])
+
+
+def _stretches(queries: Queries, most_tiles: int, rows: int) -> list[Stretch]:
+    work = queries.work
+    oldest = first_key_tile(work.sequence.shape, work.tile.index)
+    tiles = work.tile.index + 1 - oldest
+    # Whole banks of keys, in stretches of even length.
+    banks = ceil_div(tiles, _TILES_PER_BANK)
+    count = ceil_div(banks, most_tiles // _TILES_PER_BANK)
+    stretches = []
+    for index in range(count):
+        start, stop = share(banks, index, count)
+        start = start * _TILES_PER_BANK
+        stop = min(tiles, stop * _TILES_PER_BANK)
+        keys = sbuf((rows, stop - start, TILE), nl.bfloat16)
+        stretches.append(
+            Stretch(queries, oldest + start, oldest + stop, index == 0, stop == tiles, keys)
+        )
+    return stretches
+
+
+def _archived(stretch: Stretch, plane: nl.NkiTensor, kv_head: int) -> nl.NkiTensor:
+    oldest = stretch.queries.work.sequence.history.oldest
+    return plane[:, kv_head, stretch.first - oldest : stretch.stop - oldest, :]
+
+
+def _first_sweep(queries: Queries, kv_head: int, most_tiles: int) -> list[Step]:
+    work = queries.work
+    pairs = ceil_div(queries.count, 2)
+    steps: list[Step] = []
+    for stretch in _stretches(queries, most_tiles, TILE):
+        cuts = [stretch.first]
+        for tile in range(stretch.first + 1, stretch.stop):
+            if (
+                _is_edge(work, tile)
+                or _is_edge(work, tile - 1)
+                or tile - cuts[-1] == _TILES_PER_BANK
+            ):
+                cuts.append(tile)
+        stretch.cuts = cuts + [stretch.stop]
+        tasks: list[Task] = []
+        for step in range(len(cuts) * pairs):
+            tiles = stretch.cuts[step // pairs + 1] - cuts[step // pairs]
+            tasks.append((2 * tiles + 1, _find_peaks, stretch, step))
+        keys = _archived(stretch, work.sequence.history.keys[:TILE], kv_head)
+        steps.append(([dma_task(stretch.keys, keys)], tasks))
+    steps[-1][1].append((1, _shift_queries, queries, 0))
+    return steps
+
+
+def _second_sweep(queries: Queries, kv_head: int, most_tiles: int, owed: list[Task]) -> list[Step]:
+    """Each strip's P V runs among the next one's exponentials; `owed` holds what is left over."""
+    archive = queries.work.sequence.history
+    d_head = queries.work.sequence.shape.d_head
+    keys = archive.keys[:TILE] if d_head == TILE else archive.keys[TILE - d_head :]
+    steps: list[Step] = []
+    for stretch in _stretches(queries, most_tiles, keys.shape[0]):
+        tiles = stretch.stop - stretch.first
+        stretch.values = sbuf((TILE, tiles, d_head + 1), nl.bfloat16)
+        loads = [dma_task(stretch.keys, _archived(stretch, keys, kv_head))]
+        loads.append(dma_task(stretch.values, _archived(stretch, archive.values, kv_head)))
+        tasks: list[Task] = []
+        for first in range(0, queries.count, _HEADS_PER_STRIP):
+            strip = Strip(stretch, first, min(_HEADS_PER_STRIP, queries.count - first))
+            own: list[Task] = []
+            for tile in range(0, tiles, _tiles_per_exp()):
+                own.append((strip.count * _tiles_per_exp(), _exponentiate, strip, tile))
+            tasks.extend(interleave(own, owed))
+            owed.clear()
+            owed.append((1, _weigh, strip, 0))
+        steps.append((loads, tasks))
+    owed.append((1, _normalise, queries, 0))
+    return steps
+
+
+@dataclass
+class Sweeps(nl.NKIObject):
+    """One tile's attention: each sweep's first loads, and then its tasks."""
+
+    first: Step
+    second: Step
+
+
+def plan_sweeps(work: Work, most_tiles: int) -> Sweeps:
+    group = heads_per_kv_head(work.sequence)
+    first: list[Step] = []
+    second: list[Step] = []
+    owed: list[Task] = []
+    for kv_head in range(work.sequence.heads.kv_count):
+        for start in range(0, group, TILE // SHIFT_ROWS):
+            queries = Queries(work, kv_head * group + start, min(TILE // SHIFT_ROWS, group - start))
+            first.extend(_first_sweep(queries, kv_head, most_tiles))
+            second.extend(_second_sweep(queries, kv_head, most_tiles, owed))
+    second[-1][1].extend(owed)
+    return Sweeps(prefetched(first, 1), prefetched(second, 1))
+
+
+def wide_tasks(work: Any, earlier: Any) -> list[Task]:
+    """One round's attention: the first sweep of one tile and the second of another, or None."""
+    tasks: list[Task] = []
+    if work != None:
+        tasks = work.attention.first[1] + work.attention.second[0] + [pause(_SHIFT_LATENCY)]
+    return tasks if earlier == None else interleave(tasks, earlier.attention.second[1])
