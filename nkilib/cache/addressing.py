@@ -1,0 +1,182 @@
+"""Which block holds a slot's position. Rows that agree on that share one of these objects."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nkilib.cache.pool import BlockPool
+
+_SHORTEST_CONTEXT = 256  # narrower tables would save less than another compilation costs
+_SMALL_BLOCK_SIZES = (16, 32, 64)
+_TILE = 128
+
+
+def blocks_for(tokens: Any, block_size: int) -> Any:
+    """Of an int or an array of them."""
+    return -(-tokens // block_size)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def context_bucket(positions: int) -> int:
+    """Table widths are compile-time shapes, so they come in few sizes."""
+    return max(_SHORTEST_CONTEXT, power_of_two(positions))
+
+
+class Appends(NamedTuple):
+    """Per row of a kernel call: positions starts:stops of a slot, and where its table begins."""
+
+    slots: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    origins: np.ndarray  # 0, or up to the oldest position held
+
+
+class Addressing(ABC):
+    """Position p of a slot lies in `block(slot, p // block_size)`."""
+
+    block_size: int
+    num_blocks: int
+
+    @abstractmethod
+    def block(self, slot: int, column: int) -> int: ...
+
+    @abstractmethod
+    def tables(self, appends: Appends, width: int) -> np.ndarray:
+        """Block tables [rows, width].
+
+        No column past the last real token has a block, so padding can only land in the unused
+        tail of a block that the slot alone holds.
+        """
+
+    def oldest(self, length: Any) -> Any:
+        """The first position that a sequence of this length still holds."""
+        return length * 0
+
+    def span(self, prior: int, tokens: int) -> int:
+        """The positions that a table should cover, given the longest prior from its origin."""
+        return context_bucket(prior + tokens)
+
+
+class Pages(Addressing):
+    """Full attention: any block of the pool, named in the cache's one block table."""
+
+    def __init__(self, block_size: int, num_blocks: int, max_seqs: int, max_tokens: int) -> None:
+        columns = blocks_for(max_tokens, block_size)
+        self.block_size = block_size
+        self.num_blocks = num_blocks or max_seqs * columns
+        self.pool = BlockPool(self.num_blocks)
+        self.held = [0] * max_seqs
+        self._table = np.full((max_seqs, columns), -1, np.int32)
+
+    def block(self, slot: int, column: int) -> int:
+        return int(self._table[slot, column])
+
+    def tables(self, appends: Appends, width: int) -> np.ndarray:
+        tables = np.full((len(appends.slots), width), -1, np.int32)
+        columns = blocks_for(appends.stops, self.block_size)
+        fewest, most = columns.min(), columns.max()
+        tables[:, :most] = self._table[appends.slots, :most]
+        tables[:, fewest:most][np.arange(fewest, most) >= columns[:, None]] = -1
+        return tables
+
+    def missing(self, slot: int, length: int) -> int:
+        return max(0, blocks_for(length, self.block_size) - self.held[slot])
+
+    def append(self, slot: int, block: int) -> None:
+        self._table[slot, self.held[slot]] = block
+        self.held[slot] += 1
+
+    def grow(self, slot: int, length: int) -> None:
+        for _ in range(self.missing(slot, length)):
+            self.append(slot, self.pool.take())
+
+    def beyond(self, slot: int, length: int) -> list[int]:
+        """The slot's blocks that hold nothing before `length`."""
+        return self._table[slot, blocks_for(length, self.block_size) : self.held[slot]].tolist()
+
+    def trim(self, slot: int, length: int) -> None:
+        blocks = self.beyond(slot, length)
+        self.pool.release(reversed(blocks))  # a prefix is useless without its first blocks
+        self.held[slot] -= len(blocks)
+
+
+class Ring(Addressing):
+    """A sliding window: each slot cycles through its own share of the pool.
+
+    The pool has room for every slot's bound, so a fixed share never runs out, and what a slot
+    holds follows from its length alone. That lets a step be cut into chunks anywhere.
+    """
+
+    def __init__(self, window: int, block_size: int, max_seqs: int, longest: int | None) -> None:
+        self.window = window
+        self.block_size = block_size
+        self.per_slot = blocks_for(window, block_size) + 1
+        if longest is not None:
+            self.per_slot = min(self.per_slot, blocks_for(longest, block_size))
+        self.num_blocks = max_seqs * self.per_slot
+
+    def block(self, slot: Any, column: Any) -> Any:
+        return slot * self.per_slot + column % self.per_slot
+
+    def tables(self, appends: Appends, width: int) -> np.ndarray:
+        """Names the window before the call and the window after it, and nothing in between."""
+        slots, starts, stops, origins = appends
+        tables = np.full((len(slots), width), -1, np.int32)
+        skipped = origins // self.block_size
+        for lengths in (starts, stops):
+            first = self.oldest(lengths) // self.block_size
+            columns = first[:, None] + np.arange(self.per_slot)
+            rows, live = np.nonzero(columns < blocks_for(lengths, self.block_size)[:, None])
+            columns = columns[rows, live]
+            tables[rows, columns - skipped[rows]] = self.block(slots[rows], columns)
+        return tables
+
+    def oldest(self, length: Any) -> Any:
+        dropped = (length - self.window) * (length > self.window)
+        return dropped // self.block_size * self.block_size
+
+    def span(self, prior: int, tokens: int) -> int:
+        longest = self.window + self.block_size - 1 + tokens
+        if self.window <= _SHORTEST_CONTEXT:
+            return longest
+        return min(longest, context_bucket(prior + tokens))
+
+    def held(self, length: int) -> int:
+        return blocks_for(length - self.oldest(length), self.block_size)
+
+    def shortest_rewind(self, length: int) -> int:
+        """The least length whose whole window is still held."""
+        oldest = self.oldest(length)
+        return oldest + self.window if oldest else 0
+
+    def may_overwrite(self, start: int, stop: int) -> bool:
+        """Whether appending positions start:stop reuses a block that was held before."""
+        return start > 0 and stop - self.oldest(start) > self.per_slot * self.block_size
+
+
+class Strips(Addressing):
+    """Continuous full attention: one block per slot, as deep as the buffer."""
+
+    def __init__(self, max_seqs: int, max_tokens: int, is_preallocated: bool) -> None:
+        small = (size for size in _SMALL_BLOCK_SIZES if size >= max_tokens)
+        self._deepest = next(small, blocks_for(max_tokens, _TILE) * _TILE)
+        self.num_blocks = max_seqs
+        self.block_size = self.depth_for(max_tokens if is_preallocated else 1)
+
+    def depth_for(self, length: int) -> int:
+        return min(self._deepest, max(_TILE, power_of_two(length)))
+
+    def block(self, slot: int, column: int) -> int:
+        return slot
+
+    def tables(self, appends: Appends, width: int) -> np.ndarray:
+        tables = np.full((len(appends.slots), width), -1, np.int32)
+        tables[:, 0] = appends.slots
+        return tables
+
+    def span(self, prior: int, tokens: int) -> int:
+        return prior + tokens  # the depth is the bucket

@@ -1,0 +1,50 @@
+"""What the cache raises when it refuses a call. A refused call changes nothing."""
+
+import operator
+from typing import Any
+
+from nkilib.errors import ConfigError, NkilibError
+
+
+class CacheError(NkilibError):
+    """A refused call. `field` is the argument or setting at fault, and `layer` its row, if any."""
+
+    def __init__(self, field: str, problem: str, layer: int | None = None) -> None:
+        super().__init__(field, problem, layer)
+        self.field = field
+        self.problem = problem
+        self.layer = layer
+
+    def __str__(self) -> str:
+        where = "" if self.layer is None else f"layer {self.layer}: "
+        return f"{where}{self.field} {self.problem}"
+
+
+class SpecError(CacheError, ConfigError):
+    """A bad config, layer spec or argument, or a call that the row's kind does not take."""
+
+
+class SlotError(CacheError):
+    """The slot is unknown, retired, busy in a step, or spoilt by a failed one."""
+
+
+class PoolExhaustedError(CacheError):
+    """No slot or block is left. The same call can succeed after a `retire`."""
+
+
+class LengthError(CacheError, ValueError):
+    """Too many tokens, or a position that the sequence does not have."""
+
+
+class WindowError(LengthError):
+    """The call needs tokens that a sliding window has dropped, or would drop at once."""
+
+
+def whole_number(field: str, value: Any, least: int, layer: int | None = None) -> int:
+    """Return `value` as an int, or refuse it."""
+    try:
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise SpecError(field, f"is {value!r}; it must be an integer of at least {least}", layer)

@@ -1,0 +1,75 @@
+"""One row's K or V in the kernels' layout, and its tokens as the host reads and writes them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nkilib.cache.addressing import Addressing
+from nkilib.cache.quantization import Coding
+from nkilib.cache.tensors import Place, on_host
+
+# Raised whenever the same tokens would be stored at other bytes of a plane or a slab.
+LAYOUT_VERSION = 1
+
+
+class Plane:
+    """`tensor` is [blocks, heads, block_size, dim], or packed [.., block_size / 2, dim, 2]."""
+
+    def __init__(
+        self,
+        place: Place,
+        addressing: Addressing,
+        token: tuple[int, int],
+        coding: Coding,
+        is_packed: bool,
+    ) -> None:
+        self.place = place
+        self.addressing = addressing
+        self.token = token  # (heads, dim)
+        self.coding = coding
+        self.is_packed = is_packed
+        self.tensor = self._zeros(addressing.block_size)
+        scale = coding.scale
+        self.scale = None if scale is None else place.put(np.full((1, 1), scale, np.float32))
+
+    def _zeros(self, depth: int) -> Any:
+        heads, dim = self.token
+        block = (heads, depth // 2, dim, 2) if self.is_packed else (heads, depth, dim)
+        return self.place.zeros((self.addressing.num_blocks, *block), self.coding.dtype)
+
+    def deepened(self, depth: int) -> Any:
+        """A copy of `tensor` with deeper blocks."""
+        tensor = self._zeros(depth)
+        tensor[:, :, : self.tensor.shape[2]] = self.tensor
+        return tensor
+
+    def _runs(self, slot: int, start: int, stop: int) -> Iterator[tuple[tuple[Any, ...], slice]]:
+        """Pairs of an index into `tensor`, giving [heads, n, dim], and those n of the tokens.
+
+        Plain slices are the one kind of indexing that every device takes for every dtype.
+        """
+        size, lanes = self.addressing.block_size, 2 if self.is_packed else 1
+        every = slice(None)
+        for base in range(start - start % size, stop, size):
+            block = self.addressing.block(slot, base // size)
+            low, high = max(start, base), min(stop, base + size)
+            for first in range(low, min(low + lanes, high)):
+                row, lane = divmod(first - base, lanes)
+                rows = slice(row, row + len(range(first, high, lanes)))
+                index = (block, every, rows, every, lane) if lanes > 1 else (block, every, rows)
+                yield index, slice(first - start, high - start, lanes)
+
+    def write(self, slot: int, start: int, values: np.ndarray) -> None:
+        """Store values [tokens, heads, dim] from position `start` on."""
+        codes = self.place.put(self.coding.encode(values).swapaxes(0, 1))
+        for index, tokens in self._runs(slot, start, start + len(values)):
+            self.tensor[index] = codes[:, tokens]
+
+    def read(self, slot: int, start: int, stop: int) -> Any:
+        """A copy of positions start:stop as [tokens, heads, dim], in float32 if they are FP8."""
+        heads, dim = self.token
+        codes = self.place.zeros((heads, stop - start, dim), self.coding.dtype)
+        for index, tokens in self._runs(slot, start, stop):
+            codes[:, tokens] = self.tensor[index]
+        return self.place.put(self.coding.decode(on_host(codes)).swapaxes(0, 1).copy())

@@ -1,0 +1,63 @@
+"""What the cache knows about one admitted sequence."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nkilib._arrays import is_torch
+from nkilib.cache.errors import SpecError
+from nkilib.cache.tensors import on_host
+
+
+def as_token_ids(token_ids: Any) -> np.ndarray:
+    """A private int64 copy, so that equal ids hash alike whatever held them."""
+    try:
+        ids = on_host(token_ids) if is_torch(token_ids) else np.asarray(token_ids)
+    except ValueError:  # a ragged list
+        ids = np.empty((), object)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        problem = f"is {ids.dtype} {ids.shape}; pass one sequence's ids as a flat list of integers"
+        raise SpecError("token_ids", problem)
+    return ids.astype(np.int64)
+
+
+@dataclass
+class Sequence:
+    slot: int
+    token_ids: np.ndarray  # as far as they are known: more or fewer than `length`
+    length: int = 0  # tokens that every row holds
+    ahead: dict[int, int] = field(default_factory=dict)  # layer: its length, if `update` added more
+    published: int = 0  # leading blocks that have been offered to the prefix cache
+    is_spoilt: bool = False
+    _chain: list[bytes] = field(default_factory=list)  # the key of each full block so far
+
+    def length_of(self, layer: int) -> int:
+        return self.ahead.get(layer, self.length)
+
+    @property
+    def longest(self) -> int:
+        return max(self.ahead.values(), default=self.length)
+
+    @property
+    def identified(self) -> int:
+        """Tokens that are both stored and known by id."""
+        return min(self.length, len(self.token_ids))
+
+    def key(self, length: int, block_size: int) -> bytes:
+        """A SHA-256 chain over the first `length` ids, a block at a time."""
+        blocks, rest = divmod(length, block_size)
+        while len(self._chain) < blocks:
+            self._chain.append(self._link(len(self._chain), block_size, block_size))
+        return self._link(blocks, rest, block_size) if rest else self._chain[blocks - 1]
+
+    def _link(self, block: int, tokens: int, block_size: int) -> bytes:
+        before = self._chain[block - 1] if block else bytes(32)
+        return hashlib.sha256(before + self.token_ids[block * block_size :][:tokens].data).digest()
+
+    def forget_from(self, length: int, block_size: int) -> None:
+        """Other tokens may follow a rewind, so the ids past it no longer count."""
+        self.token_ids = self.token_ids[:length]
+        self.published = min(self.published, length // block_size)
+        del self._chain[length // block_size :]

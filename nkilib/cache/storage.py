@@ -1,0 +1,199 @@
+"""Every row's tensors, the pools that they count towards, and the room that sequences need."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nkilib.cache.addressing import Addressing, Pages, Ring, Strips
+from nkilib.cache.errors import LengthError, PoolExhaustedError, SpecError, whole_number
+from nkilib.cache.planes import Plane
+from nkilib.cache.pool import BlockUsage
+from nkilib.cache.rows import Slab, StateRow, TokenRow
+from nkilib.cache.spec import KVCacheConfig
+from nkilib.cache.tensors import Place
+
+_log = logging.getLogger("nkilib.cache")
+_CONTINUOUS_RING_BLOCK = 16  # the smallest that the kernels take, so the ring is near its window
+
+
+@dataclass(frozen=True)
+class StateView:
+    """A state row's slabs themselves, indexed by slot. Update them in place."""
+
+    conv_states: tuple[Any, ...]  # each [max_seqs, dim, width]
+    recurrent_state: Any  # [max_seqs, heads, k_dim, v_dim], or None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A token row with its tensors."""
+
+    row: TokenRow
+    addressing: Addressing
+    k: Plane
+    v: Plane
+
+    @property
+    def pool(self) -> str:
+        """Rows of one geometry and retention count towards one pool."""
+        row = self.row
+        layout = "cross" if row.is_cross else "paged" if row.is_paged else "continuous"
+        window = f" window {row.window}" if row.window else ""
+        dims = "+".join(map(str, dict.fromkeys([row.head_dim, row.v_head_dim])))
+        return f"{layout}{window}, {row.kv_heads} x {dims}"
+
+
+class Storage:
+    def __init__(self, config: KVCacheConfig, rows: list[TokenRow | StateRow]) -> None:
+        self.config = config
+        self.place = Place.named(config.device)
+        self.layers = len(rows)
+        self.tokens: dict[int, Stored] = {}
+        self.states: dict[int, StateView] = {}
+        shared: dict[tuple[bool, int, bool], Addressing] = {}
+        for layer, row in enumerate(rows):
+            if isinstance(row, StateRow):
+                conv = tuple(self._slab(slab) for slab in row.conv)
+                self.states[layer] = StateView(conv, row.recurrent and self._slab(row.recurrent))
+                continue
+            is_strip = not (row.is_paged or row.window)
+            key = (row.is_paged, row.window, is_strip and row.is_preallocated)
+            if key not in shared:
+                shared[key] = self._addressing(row)
+            self.tokens[layer] = self._stored(row, shared[key])
+
+        self.appended = [layer for layer, held in self.tokens.items() if not held.row.is_cross]
+        self.has_cross = len(self.appended) < len(self.tokens)
+        self.pages = next((each for each in shared.values() if isinstance(each, Pages)), None)
+        self.rings = [each for each in shared.values() if isinstance(each, Ring)]
+        self.strips = [each for each in shared.values() if isinstance(each, Strips)]
+        self.slabs = [
+            slab
+            for state in self.states.values()
+            for slab in (*state.conv_states, state.recurrent_state)
+            if slab is not None
+        ]
+
+    def _slab(self, slab: Slab) -> Any:
+        return self.place.zeros((self.config.max_seqs, *slab.shape), slab.dtype)
+
+    def _addressing(self, row: TokenRow) -> Addressing:
+        paged = self.config.paged
+        slots, longest = int(self.config.max_seqs), int(self.config.max_tokens_per_seq)
+        if not (row.is_paged and paged):
+            if row.window:
+                return Ring(row.window, _CONTINUOUS_RING_BLOCK, slots, longest)
+            return Strips(slots, longest, row.is_preallocated)
+        if not row.window:
+            return Pages(int(paged.block_size), int(paged.num_blocks), slots, longest)
+        ring = Ring(row.window, int(paged.block_size), slots, None)
+        message = "window %d: its own pool of %d blocks (%d slots x %d), on top of num_blocks"
+        _log.info(message, row.window, ring.num_blocks, slots, ring.per_slot)
+        return ring
+
+    def _stored(self, row: TokenRow, addressing: Addressing) -> Stored:
+        is_packed = row.k_coding.scale is not None
+        k = Plane(self.place, addressing, (row.kv_heads, row.head_dim), row.k_coding, is_packed)
+        v = Plane(self.place, addressing, (row.kv_heads, row.v_head_dim), row.v_coding, False)
+        return Stored(row, addressing, k, v)
+
+    def layer_index(self, layer: Any) -> int:
+        if whole_number("layer", layer, 0) >= self.layers:
+            raise SpecError("layer", f"is {layer}; the cache has layers 0 to {self.layers - 1}")
+        return int(layer)
+
+    def token_row(self, layer: Any) -> Stored:
+        if self.layer_index(layer) in self.states:
+            raise SpecError("kind", "is a state kind, which has no K or V; use state()", layer)
+        return self.tokens[layer]
+
+    def appended_row(self, layer: Any) -> Stored:
+        stored = self.token_row(layer)
+        if stored.row.is_cross:
+            problem = "is CrossAttentionKV, which is never appended; use fill() and read()"
+            raise SpecError("kind", problem, layer)
+        return stored
+
+    def planes(self, addressing: Addressing) -> list[Plane]:
+        rows = (held for held in self.tokens.values() if held.addressing is addressing)
+        return [plane for held in rows for plane in (held.k, held.v)]
+
+    def first_layer(self, addressing: Addressing) -> int:
+        return next(layer for layer, held in self.tokens.items() if held.addressing is addressing)
+
+    def memory(self) -> dict[str, int]:
+        pools: Counter[str] = Counter()
+        for held in self.tokens.values():
+            pools[held.pool] += held.k.tensor.nbytes + held.v.tensor.nbytes
+        for slab in self.slabs:
+            pools["state"] += slab.nbytes
+        return dict(pools)
+
+    def blocks(self, lengths: list[int]) -> dict[str, BlockUsage]:
+        """`lengths` are those of the admitted sequences."""
+        usage = {}
+        for held in self.tokens.values():
+            addressing = held.addressing
+            if isinstance(addressing, Pages):
+                usage[held.pool] = addressing.pool.usage()
+            elif isinstance(addressing, Ring) and held.row.is_paged:
+                used = sum(map(addressing.held, lengths))
+                usage[held.pool] = BlockUsage(used, 0, addressing.num_blocks - used)
+        return usage
+
+    def check_length(self, length: int, layer: int | None = None) -> None:
+        if length > (limit := self.config.max_tokens_per_seq):
+            problem = f"is {limit}, but the sequence would have {length}; shorten it or raise that"
+            raise LengthError("max_tokens_per_seq", problem, layer)
+
+    def check_room(self, lengths: Mapping[int, int], layer: int | None = None) -> None:
+        """Refuse unless each slot can grow to its length."""
+        self.check_length(max(lengths.values()), layer)
+        if pages := self.pages:
+            self._check_blocks(pages, sum(map(pages.missing, lengths, lengths.values())))
+
+    def _check_blocks(self, pages: Pages, needed: int) -> None:
+        if needed > pages.pool.available:
+            problem = (
+                f"is {pages.num_blocks} with {pages.pool.available} left, but the call needs "
+                f"{needed}; retire a sequence or raise it"
+            )
+            raise PoolExhaustedError("num_blocks", problem, self.first_layer(pages))
+
+    def make_room(self, lengths: Mapping[int, int]) -> None:
+        """Call `check_room` first."""
+        for strips in self.strips:
+            depth = strips.depth_for(max(lengths.values()))
+            if depth > strips.block_size:
+                # All are allocated before any is replaced, in case memory runs out.
+                grown = [(plane, plane.deepened(depth)) for plane in self.planes(strips)]
+                for plane, tensor in grown:
+                    plane.tensor = tensor
+                strips.block_size = depth
+        if self.pages:
+            for slot, length in lengths.items():
+                self.pages.grow(slot, length)
+
+    def release(self, slot: int, length: int) -> None:
+        """Return the slot's blocks past `length` to the pool."""
+        if self.pages:
+            self.pages.trim(slot, length)
+
+    def truncate(self, slot: int, length: int) -> None:
+        """Like `release`, and make a partly kept block the slot's own, since it will be written."""
+        pages = self.pages
+        if pages is None or length % pages.block_size == 0:
+            return self.release(slot, length)
+        pool, last = pages.pool, pages.block(slot, length // pages.block_size)
+        if pool.references[last] == 1:
+            pool.withdraw(last)
+            return pages.trim(slot, length)
+        freed = sum(pool.references[block] == 1 for block in pages.beyond(slot, length))
+        self._check_blocks(pages, 1 - freed)
+        pages.trim(slot, length - length % pages.block_size)
+        copy = pool.take()
+        pages.append(slot, copy)
+        for plane in self.planes(pages):
+            plane.tensor[copy] = plane.tensor[last]

@@ -1,0 +1,16 @@
+"""An attention layer that owns its weights and runs the fused kernels on a `KVCache`."""
+
+from nkilib.layers.attention import AttentionLayer
+from nkilib.layers.buckets import Buckets
+from nkilib.layers.weights import AttentionWeights
+from nkilib.rope import GPT_OSS_ROPE, Llama3Scaling, Rope, YarnScaling
+
+__all__ = [
+    "GPT_OSS_ROPE",
+    "AttentionLayer",
+    "AttentionWeights",
+    "Buckets",
+    "Llama3Scaling",
+    "Rope",
+    "YarnScaling",
+]

@@ -1,0 +1,75 @@
+"""Cuts a step into kernel calls of few distinct shapes, since each shape is a compilation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nkilib.cache.addressing import power_of_two
+from nkilib.cache.errors import SpecError, whole_number
+from nkilib.cache.step import Piece
+from nkilib.kernels.decode.plan import MAX_BATCH_TOKENS, MAX_TOKENS
+from nkilib.kernels.hardware import TILE
+
+
+class Call(NamedTuple):
+    """Pieces of different sequences, padded to [batch, tokens]."""
+
+    pieces: tuple[Piece, ...]
+    batch: int
+    tokens: int
+    is_decode: bool
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The largest calls that a layer makes. Smaller ones are padded to powers of two.
+
+    Attributes:
+        max_prefill_tokens: Longer prompts are cut into chunks. A power of two from 128 up.
+        max_decode_tokens: Batch x tokens of one decode call. A power of two from 8 to 512; the
+            default fits SBUF for the widest models, and narrower ones can take more.
+    """
+
+    max_prefill_tokens: int = 2048
+    max_decode_tokens: int = 128
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_prefill_tokens", TILE), ("max_decode_tokens", MAX_TOKENS)):
+            size = whole_number(name, getattr(self, name), least)
+            if size != power_of_two(size):
+                raise SpecError(name, f"is {size}; use a power of two, like {power_of_two(size)}")
+        if self.max_decode_tokens > MAX_BATCH_TOKENS:
+            problem = f"is {self.max_decode_tokens}; the decode kernel takes {MAX_BATCH_TOKENS}"
+            raise SpecError("max_decode_tokens", problem)
+
+
+def plan_calls(counts: Sequence[int], buckets: Buckets, fits: Callable[[Call], bool]) -> list[Call]:
+    """Short sequences decode together; each long one is prefilled alone, in chunks that fit."""
+    short = [Piece(row, 0, count) for row, count in enumerate(counts) if count <= MAX_TOKENS]
+    calls = list(_decode_calls(short, buckets)) if short else []
+    for row, count in enumerate(counts):
+        if count > MAX_TOKENS:
+            calls += _prefill_calls(row, count, buckets, fits)
+    return calls
+
+
+def _decode_calls(pieces: list[Piece], buckets: Buckets) -> Iterator[Call]:
+    tokens = power_of_two(max(piece.stop for piece in pieces))
+    most = min(TILE, buckets.max_decode_tokens // tokens)
+    for first in range(0, len(pieces), most):
+        group = tuple(pieces[first : first + most])
+        yield Call(group, power_of_two(len(group)), tokens, True)
+
+
+def _prefill_calls(
+    row: int, count: int, buckets: Buckets, fits: Callable[[Call], bool]
+) -> Iterator[Call]:
+    start, most = 0, buckets.max_prefill_tokens
+    while start < count:
+        tokens = min(most, max(TILE, power_of_two(count - start)))
+        call = Call((Piece(row, start, min(count, start + tokens)),), 1, tokens, False)
+        if tokens > TILE and not fits(call):
+            most = tokens // 2
+            continue
+        yield call
+        start += tokens
