@@ -38,6 +38,14 @@ def scalar_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scale: Any = 1.0) -> None:
     nisa.activation(dst=dst, op=nl.copy, data=src, scale=scale)
 
 
+def engine_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scale: Any, on_vector: bool) -> None:
+    """dst = src * scale, on the Vector or the Scalar engine."""
+    if on_vector:
+        nisa.tensor_scalar(dst, src, op0=nl.multiply, operand0=scale, engine=nisa.engine.vector)
+    else:
+        scalar_copy(dst, src, scale)
+
+
 def add_other_cores(tile: nl.NkiTensor) -> None:
     """Add the other core's copy of a tile to this core's. Both end with the same bits."""
     other = 1 - core_index()
@@ -130,7 +138,7 @@ def dma_task(dst: nl.NkiTensor, src: nl.NkiTensor) -> Task:
 
 
 def _fill(work: tuple[nl.NkiTensor, float], _: int) -> None:
-    nisa.memset(dst=work[0], value=work[1], engine=nisa.engine.vector)
+    nisa.memset(dst=work[0], value=work[1], engine=nisa.engine.gpsimd)
 
 
 def fill_task(tile: nl.NkiTensor, value: float) -> Task:

@@ -28,7 +28,7 @@ from nkilib.kernels.geometry import Geometry, Heads, group_size
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, sbuf
 from nkilib.kernels.lanes import apply
 from nkilib.kernels.masks import make_mask
-from nkilib.kernels.moves import scalar_copy, tensor_transpose, transposed_in_psum
+from nkilib.kernels.moves import engine_copy, tensor_transpose, transposed_in_psum
 from nkilib.kernels.tasks import Task, interleave, run
 
 _GROUPS_PER_LOOKUP = 8
@@ -174,13 +174,7 @@ def prepare_prior(attention: Attention, index: int) -> None:
 
 def _scaled_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scales: Any, on_vector: bool) -> None:
     """Copy by either engine, so that a run of small copies takes half as long."""
-    scale = 1.0 if scales == None else scales[: src.shape[0], :]
-    if on_vector:
-        nisa.tensor_scalar(
-            dst=dst, data=src, op0=nl.multiply, operand0=scale, engine=nisa.engine.vector
-        )
-    else:
-        scalar_copy(dst, src, scale)
+    engine_copy(dst, src, 1.0 if scales == None else scales[: src.shape[0], :], on_vector)
 
 
 def _arrange_pack(attention: Attention, pack: Pack) -> None:

@@ -189,8 +189,9 @@ def _filler_tasks(ends: Ends, stream: list[Work], now: int) -> list[Task]:
         early = _publish_tasks(ends, publishing)
         late = [(1, _finish_write, publishing, 0)] + late
     if projecting != None:
-        qkv = [(1, _read_prior, (projecting, ends.sink), 0)]
-        qkv.extend(project_tasks(ends.source, projecting.tile))
+        matmuls, owed = project_tasks(ends.source, projecting.tile)
+        qkv = [(1, _read_prior, (projecting, ends.sink), 0)] + matmuls
+        late = owed + late
         late.extend([(1, _find_slots, projecting, 0), (1, _begin_history, projecting, 0)])
     if finishing != None and finishing.has_queries:
         before, output = finish_tasks(
@@ -207,7 +208,7 @@ def _open_pass(ends: Ends, stream: list[Work]) -> None:
         tiles.append(work.tile)
     loads, projections = opening_tasks(ends.source, tiles)
     last_loads = len(loads) - len(loads) // 4
-    last_matmuls = len(projections) - len(projections) // 6
+    last_matmuls = len(projections) - len(projections) // 4
     run(loads[:1])
     for work in stream:
         _load_table(work, 0)

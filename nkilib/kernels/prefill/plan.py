@@ -11,13 +11,12 @@ from nkilib.kernels.geometry import (
     first_key_tile,
     group_size,
     is_narrow,
-    projected_width,
 )
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, sbuf_budget, share
 from nkilib.kernels.projection import resident_bytes
 
 MAX_INSTRUCTIONS = 5000000  # the compiler's limit for one graph
-_SMALL_TILES_BYTES = 10240  # slots, masks, statistics, and RoPE's tables and products
+_SMALL_TILES_BYTES = 6144  # slots, masks, statistics, and RoPE's tables and products
 
 
 @dataclass(frozen=True)
@@ -48,29 +47,32 @@ class Plan(nl.NKIObject):
 
 def _stretch_choices(shape: Geometry) -> list[int]:
     """Best first."""
-    return [0] if is_narrow(shape) else [16, 8, 4]
+    return [0] if is_narrow(shape) else [16, 8]
 
 
-def _working_bytes(shape: Geometry, heads: Heads, stretch: int) -> int:
-    """SBUF per partition for the tiles in flight. A test holds this against the simulator."""
+def sbuf_bytes(shape: Geometry, heads: Heads, stretch: int, fuses_output: bool) -> int:
+    """A pass's SBUF per partition, from above. A test holds this against the simulator."""
     q_bytes = heads.q_count * shape.d_head * 2
     kv_bytes = heads.kv_count * shape.d_head * 2
-    total = 2 * (ceil_div(shape.hidden, TILE) + 1) * TILE * 2  # hidden states, arriving and in use
-    total += 5 * q_bytes + 18 * kv_bytes + heads.kv_count * TILE * 2 * 4 + _SMALL_TILES_BYTES
+    slices = ceil_div(shape.hidden + 1, TILE)  # the bias is one more row
+    inputs = slices * TILE * 2
+    total = slices * (q_bytes + 2 * kv_bytes) + 2 * inputs + _SMALL_TILES_BYTES
+    total += 6 * q_bytes + 16 * kv_bytes + 4 * heads.kv_count * TILE * 2
     if is_narrow(shape):
         # Four heads' scores in fp32 and two layouts of probabilities, each double-buffered.
-        return total + 4 * 2 * TILE * 16
-    # Two strips of probabilities; two or three stretches of keys for each sweep, and of values.
-    total += stretch * (2 * BANK * 2 + 5 * TILE * 2 + 3 * (shape.d_head + 1) * 2)
-    return total + 2 * heads.q_count * TILE * 2 + 3 * q_bytes
+        attention = 4 * 2 * TILE * 16
+    else:
+        # A strip of probabilities, two stretches of keys for each sweep and two of values.
+        attention = stretch * (BANK * 2 + 4 * TILE * 2 + 2 * (shape.d_head + 1) * 2)
+        attention += 3 * BANK * 2 + 2 * heads.q_count * TILE * 2
+    if fuses_output:
+        attention += resident_bytes(shape.q_heads * shape.d_head, shape.hidden) + 2 * BANK * 2
+    # While a pass opens, trn1 holds a third tile of inputs and none of the rest.
+    return total + max(attention, inputs)
 
 
 def _fits(shape: Geometry, heads: Heads, stretch: int, fuses_output: bool) -> bool:
-    total = _working_bytes(shape, heads, stretch)
-    total += resident_bytes(shape.hidden, projected_width(shape, heads))
-    if fuses_output:
-        total += resident_bytes(shape.q_heads * shape.d_head, shape.hidden) + 4 * BANK * 2
-    return total <= sbuf_budget()
+    return sbuf_bytes(shape, heads, stretch, fuses_output) <= sbuf_budget()
 
 
 def token_spans(batch: int, tokens: int, core: int, cores: int) -> list[Span]:

@@ -24,8 +24,8 @@ from nkilib.kernels.projection import (
     products,
     slice_by_slice,
 )
-from nkilib.kernels.rotary import Rotation, evict_rotated
-from nkilib.kernels.tasks import Task, interleave, run
+from nkilib.kernels.rotary import Rotation, evict_rotated, finishing_tasks
+from nkilib.kernels.tasks import Step, Task, interleave, run
 
 OPENING_TILES = 2  # projected together while the weights arrive
 _OPENING_BANKS = 6  # of PSUM's 8: the rest serve transposes
@@ -107,7 +107,7 @@ def load_tasks(source: Source, tile: TokenTile) -> tuple[list[Task], list[Task]]
     if (len(slices) - 1) * TILE + slices[-1].shape[0] > depth:
         # The feature that the bias row multiplies.
         row = depth % TILE
-        loads.append(fill_task(tile.hidden[row : row + 1, depth // TILE, :], 1.0))
+        transposes.append(fill_task(tile.hidden[row : row + 1, depth // TILE, :], 1.0))
     if source.cos != None:
         tables = []
         for table in (source.cos, source.sin):
@@ -115,7 +115,7 @@ def load_tasks(source: Source, tile: TokenTile) -> tuple[list[Task], list[Task]]
             tables.append(sbuf(rows.shape, rows.dtype))
             loads.append(dma_task(tables[-1], rows))
         first_value = slices[0].shape[1] - tile.heads.kv_count * tile.features.shape[2]
-        tile.rotation = Rotation(tables[0], tables[1], first_value)
+        tile.rotation = Rotation(tables[0], tables[1], first_value, [])
     return loads, transposes
 
 
@@ -130,14 +130,19 @@ def _padding_tasks(tile: TokenTile) -> list[Task]:
     return [fill_task(tile.features, 0.0)] if tile.count < TILE else []
 
 
-def project_tasks(source: Source, tile: TokenTile) -> list[Task]:
-    """Fill `tile.features`."""
+def project_tasks(source: Source, tile: TokenTile) -> Step:
+    """Fill `tile.features`. Returns the matmuls, and short tasks that must follow them."""
     tasks = _padding_tasks(tile)
-    if source.hidden != None:
-        return tasks + bank_by_bank(_products(source, tile))
-    for pair in feature_moves(tile, source.given):
-        tasks.append(dma_task(pair[0], pair[1]))
-    return tasks
+    owed: list[Task] = []
+    if source.hidden == None:
+        for pair in feature_moves(tile, source.given):
+            tasks.append(dma_task(pair[0], pair[1]))
+        return tasks, owed
+    for product in _products(source, tile):
+        matmuls = bank_by_bank([product])
+        tasks.extend(interleave(matmuls[:-1], owed) + matmuls[-1:])
+        owed = finishing_tasks(tile.rotation)
+    return tasks, owed
 
 
 def opening_tasks(source: Source, tiles: list[TokenTile]) -> tuple[list[Task], list[Task]]:
@@ -146,7 +151,7 @@ def opening_tasks(source: Source, tiles: list[TokenTile]) -> tuple[list[Task], l
     work: list[Task] = []
     if source.hidden == None:
         for tile in tiles:
-            loads.extend(project_tasks(source, tile))
+            loads.extend(project_tasks(source, tile)[0])
         return loads, work
     banks = []
     weights = source.weights.loads
@@ -155,8 +160,11 @@ def opening_tasks(source: Source, tiles: list[TokenTile]) -> tuple[list[Task], l
         loads.extend(weights[index : index + 1] + arrival)
         work.extend(transposes + _padding_tasks(tiles[index]))
         banks.extend(_products(source, tiles[index]))
-    work.extend(slice_by_slice(banks[:_OPENING_BANKS], 0, len(source.weights.slices)))
-    work.extend(bank_by_bank(banks[_OPENING_BANKS:]))
+    last = len(source.weights.slices) - 1
+    work.extend(slice_by_slice(banks[:_OPENING_BANKS], 0, last))
+    for index in range(len(banks)):
+        work.extend(slice_by_slice([banks[index]], last if index < _OPENING_BANKS else 0, last + 1))
+        work.extend(finishing_tasks(banks[index].context))
     return loads + weights[len(tiles) :], work
 
 
@@ -188,7 +196,8 @@ def project_and_store(shape: Geometry, source: Source, plan: Pass, outputs: Any)
     loads, work = opening_tasks(source, tiles[:OPENING_TILES])
     for index in range(min(OPENING_TILES, len(tiles)) - 1, len(tiles)):
         if index >= OPENING_TILES:
-            work = project_tasks(source, tiles[index])
+            work, owed = project_tasks(source, tiles[index])
+            work.extend(owed)
         if index + 1 < len(tiles):
             arrival, transposes = load_tasks(source, tiles[index + 1])
             loads = loads + arrival

@@ -20,7 +20,7 @@ from nkilib.kernels.geometry import first_key_tile
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, psum, sbuf, share
 from nkilib.kernels.lanes import combine
 from nkilib.kernels.masks import evict_scores
-from nkilib.kernels.moves import dma_task, scalar_copy, tensor_transpose
+from nkilib.kernels.moves import dma_task, engine_copy, scalar_copy, tensor_transpose
 from nkilib.kernels.prefill.archive import SHIFT_ROWS
 from nkilib.kernels.prefill.edges import edge_mask, visible_columns
 from nkilib.kernels.prefill.state import Work, heads_per_kv_head, query_head
@@ -28,8 +28,7 @@ from nkilib.kernels.tasks import Step, Task, interleave, pause, prefetched
 
 _TILES_PER_BANK = BANK // TILE
 _HEADS_PER_STRIP = _TILES_PER_BANK
-# Task weights count 128 x 128 scores. This many last as long as the maxima's trip through HBM.
-_SHIFT_LATENCY = 40
+_LATENCY = 24  # of a few dependent instructions, in the tasks' unit of 128 x 128 scores
 
 
 @dataclass
@@ -40,10 +39,12 @@ class Queries(nl.NKIObject):
     first: int  # query heads of the pass
     count: int
     peak: Any = None  # SBUF [128 (query), heads] fp32: the largest score so far, or the sink
+    terms: Any = None  # SBUF [128, SHIFT_ROWS * heads] bf16
     shifted: Any = None  # SBUF [d + SHIFT_ROWS, heads, 128 (query)]; at d 128, the rows of d alone
     shift: Any = None  # SBUF [SHIFT_ROWS, heads, 128]: the negated maximum
     sink_terms: Any = None  # SBUF [128, heads]: exp(sink - maximum)
     weighted: Any = None  # SBUF [128, heads, d + 1] fp32: P V, and the sum of P
+    inverses: Any = None  # SBUF [128, heads]: of that sum with the sink's term
 
 
 @dataclass
@@ -57,7 +58,6 @@ class Stretch(nl.NKIObject):
     is_last: bool
     keys: nl.NkiTensor  # SBUF [128 or d + SHIFT_ROWS, tiles, 128 (key)]
     values: Any = None  # SBUF [128 (key), tiles, d + 1]
-    cuts: Any = None  # sweep 1: the tiles at which its chunks start, and `stop`
     peaks: Any = None  # sweep 1: SBUF [128, heads, chunks + 1]
 
 
@@ -68,46 +68,65 @@ class Strip(nl.NKIObject):
     stretch: Stretch
     first: int  # among the heads of its `Queries`
     count: int
-    probabilities: Any = None  # SBUF [128 (key), tiles, heads * 128 (query)]
+    probabilities: list[Any]  # per tile, SBUF [128 (key), heads * 128 (query)]
 
 
-def _is_edge(work: Work, tile: int) -> bool:
-    return visible_columns(work, tile, TILE) != (-TILE, TILE)
+def _copy_aside(dst: nl.NkiTensor, src: nl.NkiTensor, scale: Any = 1.0) -> None:
+    """Copy on the engine that the sweeps load less."""
+    engine_copy(dst, src, scale, is_gen2())
+
+
+def _reduce_scores(peaks: nl.NkiTensor, sums: nl.NkiTensor, work: Work, first_tile: int) -> None:
+    """The maxima of PSUM [queries, heads, keys] over the keys that each query sees."""
+    scores = sums
+    if is_gen2():
+        # The one PSUM port is the bottleneck, and the Scalar engine reads it a quarter faster.
+        scores = sbuf(sums.shape, nl.float32)
+        scalar_copy(scores, sums)
+        for tile in range(sums.shape[2] // TILE):
+            mask = edge_mask(work, first_tile + tile, TILE)
+            if mask != None:
+                edge = scores[:, :, tile * TILE : (tile + 1) * TILE]
+                evict_scores(edge, edge, mask, peaks)
+    else:
+        mask = edge_mask(work, first_tile, sums.shape[2])
+        if mask != None:
+            evict_scores(sbuf(sums.shape, nl.float32), sums, mask, peaks)
+            return
+    nisa.tensor_reduce(dst=peaks, op=nl.maximum, data=scores, axis=2, keepdims=True)
 
 
 def _find_peaks(stretch: Stretch, step: int) -> None:
-    """One chunk of keys against two heads."""
+    """One bank of keys against two heads."""
     queries = stretch.queries
     work = queries.work
-    chunks = len(stretch.cuts) - 1
+    chunks = ceil_div(stretch.stop - stretch.first, _TILES_PER_BANK)
     chunk, pair = divmod(step, ceil_div(queries.count, 2))
     if step == 0:
         # Heads innermost: a stride of over 16 bytes would halve the speed of each reduction.
         stretch.peaks = sbuf((TILE, chunks + 1, queries.count), nl.float32).permute((0, 2, 1))
         if stretch.is_first:
             sinks = work.sequence.negated_sinks[:, queries.first : queries.first + queries.count]
-            scalar_copy(stretch.peaks[:, :, chunks], sinks, -1.0 / work.sequence.shape.scale)
+            _copy_aside(stretch.peaks[:, :, chunks], sinks, -1.0 / work.sequence.shape.scale)
         else:
-            scalar_copy(stretch.peaks[:, :, chunks], queries.peak)
-    tile = stretch.cuts[chunk]
-    keys = stretch.keys[:, tile - stretch.first : stretch.cuts[chunk + 1] - stretch.first, :]
-    keys = keys.flatten_dims(1, 2)
+            _copy_aside(stretch.peaks[:, :, chunks], queries.peak)
+    tile = chunk * _TILES_PER_BANK
+    stop = min(tile + _TILES_PER_BANK, stretch.stop - stretch.first)
+    keys = stretch.keys[:, tile:stop, :].flatten_dims(1, 2)
     heads = min(2, queries.count - 2 * pair)
     sums = psum((TILE, heads, BANK))[:, :, : keys.shape[1]]
     for head in range(heads):
         rows, partition = query_head(work, queries.first + 2 * pair + head)
         multiply_keys(sums[:, head, :], rows, partition, keys)
     peaks = stretch.peaks[:, 2 * pair : 2 * pair + heads, chunk : chunk + 1]
-    mask = edge_mask(work, tile, keys.shape[1])
-    scores = sums if mask == None else sbuf(sums.shape, nl.float32)
-    if mask == None or not evict_scores(scores, sums, mask, peaks):
-        nisa.tensor_reduce(dst=peaks, op=nl.maximum, data=scores, axis=2, keepdims=True)
+    _reduce_scores(peaks, sums, work, stretch.first + tile)
     if chunk == chunks - 1 and 2 * pair + heads == queries.count:
         queries.peak = sbuf((TILE, queries.count), nl.float32)
         nisa.tensor_reduce(dst=queries.peak, op=nl.maximum, data=stretch.peaks, axis=2)
 
 
-def _make_room_for_shift(queries: Queries) -> None:
+def _copy_queries(queries: Queries, _: int) -> None:
+    """Stack the heads in the array's upper half, above room for their maxima."""
     work = queries.work
     d_head = work.sequence.shape.d_head
     if d_head == TILE:
@@ -120,35 +139,36 @@ def _make_room_for_shift(queries: Queries) -> None:
         tile, half = divmod(queries.first + offset, 2)
         stop = tile + ceil_div(queries.count - offset, 2)
         heads = work.queries[half * d_head : (half + 1) * d_head, tile:stop, :]
-        scalar_copy(queries.shifted[:d_head, offset::2, :], heads)
+        _copy_aside(queries.shifted[:d_head, offset::2, :], heads)
 
 
-def _shift_queries(queries: Queries, _: int) -> None:
-    """Between the sweeps: put each row's maximum under its query."""
+def _split_peaks(queries: Queries, _: int) -> None:
+    """Write each negated maximum as two bf16 terms."""
     sequence = queries.work.sequence
-    count = queries.count
-    _make_room_for_shift(queries)
-    terms = sbuf((TILE, SHIFT_ROWS, count), nl.bfloat16)
-    scalar_copy(terms[:, 0, :], queries.peak, -1.0)
-    nisa.scalar_tensor_tensor(
-        terms[:, 1, :], queries.peak, nl.multiply, -1.0, nl.subtract, terms[:, 0, :]
-    )
-    # A transpose gives each head's terms a partition; the trip through HBM puts them side by side.
-    rows = sbuf((SHIFT_ROWS * count, 1, TILE), nl.bfloat16)
-    tensor_transpose(rows, [terms.flatten_dims(1, 2)])
+    terms = sbuf((TILE, SHIFT_ROWS, queries.count), nl.bfloat16)
+    high = terms[:, 0, :]
+    low = terms[:, 1, :]
+    nisa.tensor_scalar(high, queries.peak, nl.multiply, -1.0, engine=nisa.engine.vector)
+    nisa.scalar_tensor_tensor(low, queries.peak, nl.multiply, -1.0, nl.subtract, high)
+    queries.terms = terms.flatten_dims(1, 2)
+    # The sink must see the same rounded maximum as the keys.
+    shift = combine(high, nl.multiply, 1.0, nl.add, low)
+    sinks = sequence.negated_sinks[:, queries.first : queries.first + queries.count]
+    queries.sink_terms = combine(shift, nl.multiply, sequence.shape.scale, nl.subtract, sinks)
+
+
+def _place_peaks(queries: Queries, _: int) -> None:
+    """A transpose gives each term a partition, and a trip through HBM puts heads side by side."""
+    rows = sbuf((queries.terms.shape[1], 1, TILE), nl.bfloat16)
+    tensor_transpose(rows, [queries.terms])
     scratch = nl.ndarray(rows.shape, dtype=nl.bfloat16, buffer=nl.private_hbm)
     nisa.dma_copy(dst=scratch, src=rows)
-    nisa.dma_copy(dst=queries.shift, src=scratch.reshape((SHIFT_ROWS, count, TILE)))
-    # The sink must see the same rounded maximum as the keys.
-    shift = combine(terms[:, 0, :], nl.multiply, 1.0, nl.add, terms[:, 1, :])
-    sinks = sequence.negated_sinks[:, queries.first : queries.first + count]
-    logits = combine(shift, nl.multiply, sequence.shape.scale, nl.subtract, sinks)
-    queries.sink_terms = sbuf((TILE, count), nl.float32)
-    nisa.activation(dst=queries.sink_terms, op=nl.exp, data=logits)
+    nisa.dma_copy(dst=queries.shift, src=scratch.reshape(queries.shift.shape))
+    nisa.activation(dst=queries.sink_terms, op=nl.exp, data=queries.sink_terms)
 
 
 def _tiles_per_exp() -> int:
-    """trn1's one PSUM port is the bottleneck, so it takes two banks at once."""
+    """Two banks at once spare trn1's PSUM port; later chips need the banks for buffering."""
     return 2 if is_gen2() else 1
 
 
@@ -175,8 +195,6 @@ def _exponentiate(strip: Strip, first: int) -> None:
     queries = stretch.queries
     sequence = queries.work.sequence
     tiles = stretch.stop - stretch.first
-    if first == 0:
-        strip.probabilities = sbuf((TILE, tiles, strip.count * TILE), nl.bfloat16)
     stop = min(tiles, first + _tiles_per_exp())
     sums = psum((TILE, stop - first, BANK))[:, :, : strip.count * TILE]
     moving = queries.shifted[:, strip.first : strip.first + strip.count, :].flatten_dims(1, 2)
@@ -186,10 +204,11 @@ def _exponentiate(strip: Strip, first: int) -> None:
         if sequence.shape.d_head == TILE:
             shift = queries.shift[:, strip.first : strip.first + strip.count, :].flatten_dims(1, 2)
             nisa.nc_matmul(dst, sequence.history.ones, shift, accumulate=True)
-    result = strip.probabilities[:, first:stop, :]
+    result = sbuf(sums.shape, nl.bfloat16)
     nisa.activation(dst=result, op=nl.exp, data=sums, scale=sequence.shape.scale)
     for tile in range(first, stop):
-        _hide_unseen(strip.probabilities[:, tile, :], queries.work, stretch.first + tile)
+        strip.probabilities[tile] = result[:, tile - first, :]
+        _hide_unseen(strip.probabilities[tile], queries.work, stretch.first + tile)
 
 
 def _weigh(strip: Strip, _: int) -> None:
@@ -199,7 +218,7 @@ def _weigh(strip: Strip, _: int) -> None:
     sums = psum((TILE, strip.count, 2 * (width - 1)))[:, :, :width]  # no head straddles a bank
     for head in range(strip.count):
         for tile in range(tiles):
-            weights = strip.probabilities[:, tile, head * TILE : (head + 1) * TILE]
+            weights = strip.probabilities[tile][:, head * TILE : (head + 1) * TILE]
             nisa.nc_matmul(
                 sums[:, head, :], weights, stretch.values[:, tile, :], accumulate=tile > 0
             )
@@ -212,14 +231,17 @@ def _weigh(strip: Strip, _: int) -> None:
         nisa.tensor_tensor(dst=running, data1=sums, data2=running, op=nl.add)
 
 
-def _normalise(queries: Queries, _: int) -> None:
-    attended = queries.work.attended
-    d_head = attended.shape[2]
-    totals = combine(queries.weighted[:, :, d_head], nl.multiply, 1.0, nl.add, queries.sink_terms)
-    nisa.reciprocal(dst=totals, data=totals)
-    for head in range(queries.count):
-        weighted = queries.weighted[:, head, :d_head]
-        scalar_copy(attended[:, queries.first + head, :], weighted, totals[:, head : head + 1])
+def _invert_totals(queries: Queries, _: int) -> None:
+    sums = queries.weighted[:, :, queries.weighted.shape[2] - 1]
+    queries.inverses = combine(sums, nl.multiply, 1.0, nl.add, queries.sink_terms)
+    nisa.reciprocal(dst=queries.inverses, data=queries.inverses)
+
+
+def _normalise(queries: Queries, head: int) -> None:
+    result = queries.work.attended[:, queries.first + head, :]
+    _copy_aside(
+        result, queries.weighted[:, head, : result.shape[1]], queries.inverses[:, head : head + 1]
+    )
 
 
 def _stretches(queries: Queries, most_tiles: int, rows: int) -> list[Stretch]:
@@ -251,22 +273,18 @@ def _first_sweep(queries: Queries, kv_head: int, most_tiles: int) -> list[Step]:
     pairs = ceil_div(queries.count, 2)
     steps: list[Step] = []
     for stretch in _stretches(queries, most_tiles, TILE):
-        cuts = [stretch.first]
-        for tile in range(stretch.first + 1, stretch.stop):
-            if (
-                _is_edge(work, tile)
-                or _is_edge(work, tile - 1)
-                or tile - cuts[-1] == _TILES_PER_BANK
-            ):
-                cuts.append(tile)
-        stretch.cuts = cuts + [stretch.stop]
         tasks: list[Task] = []
-        for step in range(len(cuts) * pairs):
-            tiles = stretch.cuts[step // pairs + 1] - cuts[step // pairs]
+        for step in range(ceil_div(stretch.stop - stretch.first, _TILES_PER_BANK) * pairs):
+            tiles = min(
+                _TILES_PER_BANK, stretch.stop - stretch.first - step // pairs * _TILES_PER_BANK
+            )
             tasks.append((2 * tiles + 1, _find_peaks, stretch, step))
         keys = _archived(stretch, work.sequence.history.keys[:TILE], kv_head)
         steps.append(([dma_task(stretch.keys, keys)], tasks))
-    steps[-1][1].append((1, _shift_queries, queries, 0))
+    steps[-1][1].insert(0, (1, _copy_queries, queries, 0))
+    steps[-1][1].extend(
+        [(1, _split_peaks, queries, 0), pause(_LATENCY), (1, _place_peaks, queries, 0)]
+    )
     return steps
 
 
@@ -283,24 +301,30 @@ def _second_sweep(queries: Queries, kv_head: int, most_tiles: int, owed: list[Ta
         loads.append(dma_task(stretch.values, _archived(stretch, archive.values, kv_head)))
         tasks: list[Task] = []
         for first in range(0, queries.count, _HEADS_PER_STRIP):
-            strip = Strip(stretch, first, min(_HEADS_PER_STRIP, queries.count - first))
+            strip = Strip(
+                stretch, first, min(_HEADS_PER_STRIP, queries.count - first), [None] * tiles
+            )
             own: list[Task] = []
             for tile in range(0, tiles, _tiles_per_exp()):
                 own.append((strip.count * _tiles_per_exp(), _exponentiate, strip, tile))
-            tasks.extend(interleave(own, owed))
+            own.reverse()  # the diagonal first, as GpSimd has yet to mask it
+            tasks.extend(own[:2] + owed[:1] + interleave(own[2:], owed[1:]))
             owed.clear()
             owed.append((1, _weigh, strip, 0))
         steps.append((loads, tasks))
-    owed.append((1, _normalise, queries, 0))
+    owed.append((1, _invert_totals, queries, 0))
+    for head in range(queries.count):
+        owed.append((1, _normalise, queries, head))
     return steps
 
 
 @dataclass
 class Sweeps(nl.NKIObject):
-    """One tile's attention: each sweep's first loads, and then its tasks."""
+    """One tile's attention: each sweep's first loads and its tasks, and what is left to do."""
 
     first: Step
     second: Step
+    owed: list[Task]
 
 
 def plan_sweeps(work: Work, most_tiles: int) -> Sweeps:
@@ -313,13 +337,14 @@ def plan_sweeps(work: Work, most_tiles: int) -> Sweeps:
             queries = Queries(work, kv_head * group + start, min(TILE // SHIFT_ROWS, group - start))
             first.extend(_first_sweep(queries, kv_head, most_tiles))
             second.extend(_second_sweep(queries, kv_head, most_tiles, owed))
-    second[-1][1].extend(owed)
-    return Sweeps(prefetched(first, 1), prefetched(second, 1))
+    return Sweeps(prefetched(first, 1), prefetched(second, 1), owed)
 
 
 def wide_tasks(work: Any, earlier: Any) -> list[Task]:
     """One round's attention: the first sweep of one tile and the second of another, or None."""
     tasks: list[Task] = []
     if work != None:
-        tasks = work.attention.first[1] + work.attention.second[0] + [pause(_SHIFT_LATENCY)]
-    return tasks if earlier == None else interleave(tasks, earlier.attention.second[1])
+        tasks = work.attention.first[1] + work.attention.second[0] + [pause(2 * _LATENCY)]
+    if earlier == None:
+        return tasks
+    return interleave(tasks, earlier.attention.second[1] + earlier.attention.owed)
