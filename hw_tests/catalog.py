@@ -4,17 +4,14 @@ A new kernel or shape is one more entry in ``CALLS``.
 """
 
 import importlib
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-from ml_dtypes import bfloat16
-
-from nkilib._inplace import kernel_function
-from nkilib.workload import HEADLINE, Workload, build_arguments
+from nkilib.bench.linear import linear_arguments
+from nkilib.workload import HEADLINE, UNSHARDED, Workload, build_arguments
+from nkilib.workload.stages import stage_calls
 
 CHIPS = [("trn1", 1), ("trn2", 1), ("trn2", 2), ("trn3", 1), ("trn3", 2)]  # (target, cores)
 _ATTENTION = "nkilib.experimental.attention"
@@ -47,27 +44,16 @@ def _stage(name: str, function: str, workload: Workload, **changes: Any) -> Call
     """A stage kernel, given the arguments of the fused call that it has parameters for."""
 
     def arguments() -> dict[str, Any]:
-        offered = build_arguments(workload) | _intermediates(workload) | changes
-        parameters = inspect.signature(kernel_function(call.load_kernel())).parameters
-        return {key: value for key, value in offered.items() if key in parameters}
+        calls = stage_calls(build_arguments(workload) | changes)
+        return dict(calls)[call.load_kernel()]
 
     call = Call(name, f"{_ATTENTION}:{function}", arguments)
     return call
 
 
-def _intermediates(w: Workload) -> dict[str, np.ndarray]:
-    """Random values for what the stages hand to each other."""
-    rng = np.random.default_rng(w.seed)
-    features = {
-        "q": (w.q_heads, w.d_head),
-        "k": (w.kv_heads, w.d_head),
-        "v": (w.kv_heads, w.d_head),
-        "attention": (w.q_heads * w.d_head,),
-    }
-    return {
-        name: rng.standard_normal((w.batch, w.tokens, *shape), np.float32).astype(bfloat16)
-        for name, shape in features.items()
-    }
+def _linear(name: str, tokens: int, features: int, timed: bool = True, **form: Any) -> Call:
+    arguments = partial(linear_arguments, tokens, features, **form)
+    return Call(f"linear-{name}", "nkilib.experimental.projection:linear", arguments, timed)
 
 
 def _resident_and_streamed(label: str, w: Workload) -> list[Call]:
@@ -117,15 +103,24 @@ CALLS = [
     _fused("prefill-512-full", "swa_fused_cte", replace(_SHORT, window=0, prior=1024)),
     _fused("prefill-vllm", "swa_fused_cte", _VLLM),
     _fused("prefill-headline", "swa_fused_cte", HEADLINE),
+    _fused("prefill-512-unsharded", "swa_fused_cte", replace(UNSHARDED, tokens=512)),
     _fused("decode-ragged", "swa_fused_tkg", replace(_RAGGED, tokens=3), timed=False),
     _fused("decode-d128", "swa_fused_tkg", replace(_WIDE_HEADS, tokens=1), timed=False),
     _fused("decode-batch1", "swa_fused_tkg", _DECODE),
     _fused("decode-batch16", "swa_fused_tkg", replace(_DECODE, batch=16)),
+    _fused("decode-batch64", "swa_fused_tkg", replace(_DECODE, batch=64)),
     _fused("decode-full", "swa_fused_tkg", replace(_DECODE, window=0)),
     _stage("stage-qkv-rope", "qkv_rope", _SHORT),
     _stage("stage-attention", "paged_attention", _SHORT),
     _stage("stage-cache-write", "write_kv_cache", _SHORT),
     _stage("stage-output", "output_projection", _SHORT),
+    _linear("ragged-int8", 77, 650, timed=False, weight="int8"),
+    _linear("ragged-borrowed", 77, 650, timed=False, layout="out_in"),
+    _linear("ragged-fp32", 77, 650, timed=False, weight="float32", layout="out_in"),
+    _linear("4096", 4096, 4096),
+    _linear("4096-w8a8", 4096, 4096, weight="e4m3", w8a8=True),
+    _linear("token", 1, 4096),
+    _linear("token-fp8", 1, 4096, weight="e4m3"),
     # Weights on either side of 96 KiB per partition, where one report has resident tiles slow down.
     *_resident_and_streamed("56k", replace(HEADLINE, tokens=2048)),
     *_resident_and_streamed("100k", replace(HEADLINE, tokens=2048, hidden=5120)),

@@ -50,12 +50,17 @@ def _column_loads(tile: nl.NkiTensor, source: nl.NkiTensor, columns: Columns) ->
     return loads
 
 
-def weight_piece(weight: nl.NkiTensor, start: int, stop: int, columns: Columns) -> Weights:
-    """Plan the load of rows start:stop, which are whole slices or less than one, as one tile."""
+def stacked_rows(weight: nl.NkiTensor, start: int, stop: int) -> nl.NkiTensor:
+    """View rows start:stop, which are whole slices or less than one, as [row, slice, column]."""
     depth = min(TILE, stop - start)
-    count = (stop - start) // depth
+    return weight[start:stop, :].reshape_dim(0, ((stop - start) // depth, depth)).permute((1, 0, 2))
+
+
+def weight_piece(weight: nl.NkiTensor, start: int, stop: int, columns: Columns) -> Weights:
+    """Plan the load of some `stacked_rows` as one tile."""
+    source = stacked_rows(weight, start, stop)
+    depth, count, _ = source.shape
     tile = sbuf((depth, count, column_count(columns)), weight.dtype)
-    source = weight[start:stop, :].reshape_dim(0, (count, depth)).permute((1, 0, 2))
     piece = Weights([], None, _column_loads(tile, source, columns), [])
     for index in range(count):
         piece.slices.append(tile[:, index, :])
@@ -119,7 +124,7 @@ class Product(nl.NKIObject):
     """inputs.T @ weights[:, start:stop], summed in one PSUM bank."""
 
     result: nl.NkiTensor  # SBUF [tokens, stop - start]
-    inputs: nl.NkiTensor  # SBUF [128 (input feature), slices, tokens]
+    inputs: Any  # SBUF [128 (input feature), slices, tokens]; None if they come as `Terms`
     weights: Weights
     start: int
     stop: int
@@ -140,7 +145,7 @@ def evict_with_bias(product: Product) -> None:
 
 def products(
     result: nl.NkiTensor,
-    inputs: nl.NkiTensor,
+    inputs: Any,
     weights: Weights,
     skip: int,
     epilogue: Any,
@@ -157,6 +162,11 @@ def products(
     return banks
 
 
+def _finish(product: Product) -> None:
+    epilogue = product.epilogue[0]
+    epilogue(product)
+
+
 def accumulate(product: Product, index: int) -> None:
     """Add one slice's share to a product. The last slice also runs the epilogue."""
     slices = product.weights.slices
@@ -166,8 +176,7 @@ def accumulate(product: Product, index: int) -> None:
     stationary = product.inputs[: moving.shape[0], index, :]
     nisa.nc_matmul(dst=product.sums, stationary=stationary, moving=moving, accumulate=index > 0)
     if index == len(slices) - 1:
-        epilogue = product.epilogue[0]
-        epilogue(product)
+        _finish(product)
 
 
 def _accumulate_run(product: Product, first: int) -> None:
@@ -193,6 +202,44 @@ def slice_by_slice(banks: list[Product], first: int, stop: int) -> list[Task]:
         for product in banks:
             tasks.append((product.stop - product.start, accumulate, product, index))
     return tasks
+
+
+@dataclass
+class Terms(nl.NKIObject):
+    """Consecutive slices of a product whose operands pass through SBUF a piece at a time."""
+
+    product: Product
+    inputs: nl.NkiTensor  # SBUF [<= 128 (input feature), slices, tokens]
+    weights: nl.NkiTensor  # SBUF [<= 128 (input feature), slices, columns]
+    is_first: bool
+    is_last: bool
+    in_pairs: bool  # both are FP8, and the Tensor engine takes two slices at once
+
+
+def add_terms(terms: Terms, _: int) -> None:
+    """Add some slices' share to a product. The last terms also run the epilogue."""
+    product = terms.product
+    if terms.is_first:
+        product.sums = psum(product.result.shape)
+    count = terms.weights.shape[1]
+    paired = count - count % 2 if terms.in_pairs else 0
+    for index in range(0, paired, 2):
+        nisa.nc_matmul(
+            dst=product.sums,
+            stationary=terms.inputs[:, index : index + 2, :],
+            moving=terms.weights[:, index : index + 2, :],
+            accumulate=index > 0 or not terms.is_first,
+            perf_mode=nisa.matmul_perf_mode.double_row,
+        )
+    for index in range(paired, count):
+        nisa.nc_matmul(
+            dst=product.sums,
+            stationary=terms.inputs[:, index, :],
+            moving=terms.weights[:, index, :],
+            accumulate=index > 0 or not terms.is_first,
+        )
+    if terms.is_last:
+        _finish(product)
 
 
 def resident_bytes(depth: int, columns: int) -> int:

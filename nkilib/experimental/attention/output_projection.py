@@ -1,9 +1,10 @@
-"""The output projection on its own."""
+"""The output projection on its own: the `linear` kernel, under the attention kernels' names."""
 
 import nki
 import nki.language as nl
 
 from nkilib.kernels.arguments import expect, expect_rank
+from nkilib.kernels.linear.tiling import check_size
 from nkilib.kernels.streaming import project_on_all_cores
 
 
@@ -26,6 +27,7 @@ def output_projection(
     expect("op_weight", op_weight, [(depth, hidden)], [nl.bfloat16])
     if op_bias != None:
         expect("op_bias", op_bias, [(1, hidden)], [nl.bfloat16])
+    check_size(batch * tokens, depth, hidden)
     output = nl.ndarray((batch, tokens, hidden), dtype=nl.bfloat16, buffer=nl.shared_hbm)
     project_on_all_cores(
         output.flatten_dims(0, 1), attention.flatten_dims(0, 1), op_weight, op_bias

@@ -1,0 +1,96 @@
+"""How a streamed projection is cut up, and how large one launch may be."""
+
+from dataclasses import dataclass
+
+import nki.language as nl
+
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, sbuf_budget
+from nkilib.kernels.linear.epilogue import Epilogue
+from nkilib.kernels.linear.formats import element_bytes
+from nkilib.kernels.linear.operands import Inputs, Matrix, depth_of
+
+BANKS_PER_PANEL = 4  # the other four drain meanwhile, or hold transposes
+PIECES_AHEAD = 4
+MAX_ELEMENTS = 536870912  # of a tensor: 2 GiB of fp32 (rule M8)
+_PIECE_BYTES = 4096  # of weights, per partition: about 2 us of DMA
+_STRETCH_BYTES = 2048  # of a row that is transposed: enough for 95% of the DMA rate
+_RESULT_BYTES = 16384  # two panels in fp32
+_QUANTIZER_BYTES = 16384  # fp32 temporaries and codes
+_MAX_STEPS = 500000  # tiles x banks x slices; each takes under 10 of the 5M instructions (rule T11)
+_EPILOGUE_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Tiling(nl.NKIObject):
+    tiles: int  # of 128 tokens, in a block
+    stretch: int  # input features that are loaded together
+    resident_blocks: int  # 2 loads a block during the last; 0 loads it again for each panel
+
+
+def max_tokens(depth: int, columns: int) -> int:
+    """The most tokens that one launch may project."""
+    steps = ceil_div(columns, BANK) * (ceil_div(depth, TILE) + _EPILOGUE_STEPS)
+    return min(_MAX_STEPS // steps * TILE, MAX_ELEMENTS // max(depth, columns))
+
+
+def check_size(tokens: int, depth: int, columns: int) -> None:
+    assert columns <= MAX_ELEMENTS // depth, (
+        f"the weight has {depth} x {columns} elements; the limit for one launch is {MAX_ELEMENTS}, "
+        f"so split its output features"
+    )
+    assert tokens <= max_tokens(depth, columns), (
+        f"there are {tokens} tokens; with {depth} input and {columns} output features the limit "
+        f"for one launch is {max_tokens(depth, columns)}, so split them"
+    )
+
+
+def panel_width(matrix: Matrix, tiles: int) -> int:
+    """Few tokens leave banks to spare, which buy longer runs of an [in, out] weight's rows."""
+    if matrix.layout != "in_out":
+        return BANK
+    return min(max(1, BANKS_PER_PANEL // tiles) * BANK, _PIECE_BYTES // element_bytes(matrix.dtype))
+
+
+def slices_per_piece(matrix: Matrix, width: int) -> int:
+    size = element_bytes(matrix.dtype)
+    if matrix.layout == "out_in":
+        return _STRETCH_BYTES // (TILE * size)
+    return max(1, _PIECE_BYTES // (max(BANK, width) * size))
+
+
+def _working_bytes(inputs: Inputs, matrix: Matrix, epilogue: Epilogue, tiling: Tiling) -> int:
+    """SBUF per partition for all that is in flight, which is everything but resident inputs."""
+    width = panel_width(matrix, tiling.tiles)
+    slices = slices_per_piece(matrix, width)
+    pieces = PIECES_AHEAD + 1
+    total = (pieces + 2) * slices * width * element_bytes(matrix.dtype)
+    stretches = min(pieces, ceil_div(pieces * slices * TILE, tiling.stretch))
+    arriving = stretches * _STRETCH_BYTES
+    if tiling.resident_blocks == 1:
+        # All stretches but the one being transposed take the room that they will fill.
+        arriving -= (stretches - 1) * tiling.stretch * element_bytes(inputs.dtype)
+    total += arriving * tiling.tiles
+    panels = min(pieces, ceil_div(pieces * slices * TILE, depth_of(matrix))) + 1
+    for row in (epilogue.bias, epilogue.scale):
+        total += 0 if row == None else panels * width * element_bytes(row.dtype)
+    if epilogue.inverse_output_scale != None or inputs.inverse_scale != None:
+        total += _QUANTIZER_BYTES
+    return total + _RESULT_BYTES
+
+
+def plan_tiling(inputs: Inputs, matrix: Matrix, epilogue: Epilogue, tokens: int) -> Tiling:
+    """Keep a block's inputs in SBUF if they fit. Under three tiles, its weights would bound it."""
+    widest = max(2, element_bytes(inputs.data.dtype), element_bytes(inputs.dtype))
+    stretch = _STRETCH_BYTES // widest
+    most = min(BANKS_PER_PANEL, ceil_div(tokens, TILE))
+    pitch = min(TILE, ceil_div(tokens, 16) * 16)
+    tile_bytes = ceil_div(depth_of(matrix), TILE) * pitch * element_bytes(inputs.dtype)
+    for tiling in (
+        Tiling(most, stretch, 2),
+        Tiling(most, stretch, 1),
+        Tiling(min(most, 3), stretch, 1),
+    ):
+        resident = tiling.resident_blocks * tiling.tiles * tile_bytes
+        if resident + _working_bytes(inputs, matrix, epilogue, tiling) <= sbuf_budget():
+            return tiling
+    return Tiling(most, stretch, 0)
