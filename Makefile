@@ -13,7 +13,7 @@ NRTPY_VENV ?= .venv-nrtpy
 ARGS ?=
 
 .DEFAULT_GOAL := help
-.PHONY: help run bench timing-check conformance test lint format install-sdk test-sdk test-hw bench-hw clean
+.PHONY: help run bench bench-docs bench-record timing-check conformance test lint format install-sdk test-sdk test-hw bench-hw clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -21,8 +21,17 @@ help: ## List the targets
 run: $(VENV)/.base ## Run a GPT-OSS layer shard on the simulator
 	$(BIN)/nkilib run $(ARGS)
 
-bench: $(VENV)/.base ## Print modelled times beside the roofline
-	$(BIN)/nkilib bench $(ARGS)
+BENCH = $(BIN)/python -m validation.bench $(if $(LIBRARY),--library "$(LIBRARY)") --json bench.json --plots docs/img
+
+# AWS's decode kernel needs torch to build its mask.
+bench: $(VENV)/$(if $(LIBRARY),.dev,.plot) ## Print modelled times beside the roofline; LIBRARY=checkout adds AWS's
+	$(BENCH) $(ARGS)
+
+bench-docs: $(VENV)/.dev ## As bench, and rewrite the figures in docs/benchmarks.md
+	$(ONE_THREAD) $(BENCH) --page docs/benchmarks.md $(ARGS)
+
+bench-record: $(VENV)/.base ## Record the counts that the regression gate holds the kernels to
+	$(BIN)/python -m simulator_tests.bench.gate
 
 timing-check: $(VENV)/.base ## Print modelled times beside published device measurements
 	$(BIN)/python -m validation.timing $(ARGS)
@@ -75,11 +84,15 @@ $(VENV)/.base: pyproject.toml $(wildcard packaging/*.*) | $(BIN)/python
 	$(PIP) install --editable .
 	@touch $@
 
+$(VENV)/.plot: $(VENV)/.base
+	$(PIP) install --editable ".[plot]"
+	@touch $@
+
 # torch goes first, so that the open range in the extras does not choose its version.
 $(VENV)/.dev: pyproject.toml $(wildcard packaging/*.*) | $(BIN)/python
 	$(PIP) install $(TEST_TORCH)
 	$(PIP) install --editable ".[dev]"
-	@touch $@ $(VENV)/.base
+	@touch $@ $(VENV)/.base $(VENV)/.plot
 
 $(NRTPY_VENV)/.ready:
 	$(PYTHON) -m venv $(NRTPY_VENV)

@@ -1,1 +1,1 @@
-"""The benchmark behind ``nkilib bench``. A new figure is one more entry in ``rows.ROWS``."""
+"""The benchmark behind ``nkilib bench``. A new figure is one more row in ``rows.SECTIONS``."""

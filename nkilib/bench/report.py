@@ -1,72 +1,99 @@
-"""The benchmark's results as a table and as JSON."""
+"""The benchmark's results as text, as Markdown and as JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from nkilib import __version__
-from nkilib.bench.results import Result, Row
-from nkilib.bench.simulation import MEMORY_LIMIT_BYTES, WALL_LIMIT_S, SimulationCost
+from nkilib.bench.results import Result
+from nkilib.bench.simulation import TORCH_FACTOR_LIMIT, SimulationCost
 
 FORMAT_VERSION = 1
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
+_FIGURES = ("time us", "in order us", "roofline us", "efficiency", "in order")  # right-aligned
+_COLUMNS = ("", "chip", *_FIGURES, "goal", "outcome")
 
 
-class Table:
-    """Knows its column widths beforehand, so that each line can be printed when it is ready."""
-
-    def __init__(self, rows: Sequence[Row]) -> None:
-        name = max(len(row.name) for row in rows)
-        goal = max(len(row.goal.text if row.goal else "goal") for row in rows)
-        self._formats = (f"<{name}", "<6", ">5", ">11", ">11", ">10", f">{max(goal, 4)}", "")
-
-    def header(self) -> str:
-        return self._join(
-            "", "target", "cores", "modelled us", "roofline us", "efficiency", "goal", ""
-        )
-
-    def line(self, result: Result) -> str:
-        row, timing = result.row, result.timing
-        return self._join(
-            row.name,
-            row.target or "host",
-            str(row.cores or ""),
-            f"{timing.time_us:.1f}{'' if timing.modelled else ' wall'}",
-            "" if timing.roofline_us is None else f"{timing.roofline_us:.1f}",
-            "" if result.efficiency is None else f"{result.efficiency:.1%}",
-            row.goal.text if row.goal else "",
-            _VERDICTS[result.met],
-        )
-
-    def _join(self, *cells: str) -> str:
-        return "  ".join(map(format, cells, self._formats)).rstrip()
-
-
-def simulation_line(cost: SimulationCost) -> str:
-    memory = "" if cost.peak_bytes is None else f" and {cost.peak_bytes / 1e9:.2f} GB"
+def _cells(result: Result) -> tuple[str, ...]:
+    row, timing = result.row, result.timing
+    times = (timing.time_us, timing.in_order_us, timing.roofline_us) if timing else (None,) * 3
+    shares = (result.efficiency, result.in_order_efficiency)
+    chip = f"{row.target} x{row.cores}" if row.target and row.cores != 1 else row.target
     return (
-        f"Simulating the headline shape for {cost.target} took {cost.wall_s:.1f} s{memory} here "
-        f"(goal {WALL_LIMIT_S} s and {MEMORY_LIMIT_BYTES / 1e9:.0f} GB: {_VERDICTS[cost.met]})."
+        row.name,
+        chip or "host",
+        *("" if us is None else f"{us:.1f}" for us in times),
+        *("" if share is None else f"{share:.1%}" for share in shares),
+        row.goal.text if row.goal else "",
+        ": ".join(filter(None, (_VERDICTS[result.met], result.reached))),
     )
 
 
-def as_json(results: Sequence[Result], simulation: SimulationCost | None) -> dict[str, Any]:
+def _columns(results: Sequence[Result]) -> list[tuple[str, ...]]:
+    """Each column that holds anything, its heading first."""
+    return [
+        column for column in zip(_COLUMNS, *map(_cells, results), strict=True) if any(column[1:])
+    ]
+
+
+def as_text(results: Sequence[Result]) -> str:
+    padded = [
+        [
+            (str.rjust if column[0] in _FIGURES else str.ljust)(cell, max(map(len, column)))
+            for cell in column
+        ]
+        for column in _columns(results)
+    ]
+    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+
+def as_markdown(results: Sequence[Result]) -> str:
+    columns = [
+        (heading, "--:" if heading in _FIGURES else "---", *cells)
+        for heading, *cells in _columns(results)
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def simulation_text(cost: SimulationCost) -> str:
+    memory = "" if cost.peak_bytes is None else f" and {cost.peak_bytes / 1e9:.2f} GB"
+    text = (
+        f"Simulating the headline for {cost.target}, arithmetic included, took "
+        f"{cost.wall_s:.1f} s{memory} on {cost.machine}."
+    )
+    if cost.torch_s is None:
+        return f"{text}\nInstall torch to compare that with the same layer in fp32 PyTorch."
+    return (
+        f"{text}\nThat is {cost.wall_s / cost.torch_s:.1f}x the {cost.torch_s:.2f} s of the same "
+        f"layer in fp32 PyTorch (goal {TORCH_FACTOR_LIMIT}x: {_VERDICTS[cost.met]})."
+    )
+
+
+def as_json(
+    results: Mapping[str, Sequence[Result]],
+    simulation: SimulationCost | None,
+    cache_bytes: Mapping[str, int] | None,
+) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "package_version": __version__,
         "rows": [
             {
+                "section": key,
                 "name": result.row.name,
                 "target": result.row.target,
                 "cores": result.row.cores,
-                **asdict(result.timing),
+                **(asdict(result.timing) if result.timing else {"time_us": None}),
                 "efficiency": result.efficiency,
-                "goal": result.row.goal.text if result.row.goal else None,
+                "goal": (result.row.goal.text or None) if result.row.goal else None,
                 "limit_us": result.limit_us,
                 "met": result.met,
+                "reached": result.reached,
             }
-            for result in results
+            for key, section in results.items()
+            for result in section
         ],
         "simulation": {**asdict(simulation), "met": simulation.met} if simulation else None,
+        "gpt_oss_cache_bytes": cache_bytes,
     }

@@ -1,8 +1,16 @@
 """What a benchmark row is, and how its result is judged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from nkilib.errors import NkilibError
+
+MODEL_ERROR = 0.15  # two modelled times that are closer than this cannot be told apart
+
+
+class DoesNotRunError(NkilibError):
+    """Raised by a row's `measure` when its kernel cannot run on that chip."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +27,11 @@ class Timing:
 
 @dataclass(frozen=True)
 class Goal:
-    """The longest time that a row may take, and how the table words that."""
+    """The longest time that a row may take, and how the table words that and the outcome."""
 
     text: str
-    limit_us: Callable[[Timing], float]
+    limit_us: Callable[[Timing], float | None]  # None for a comparison that nothing depends on
+    reached: Callable[[Timing], str] = lambda _: ""
 
 
 @dataclass(frozen=True)
@@ -36,24 +45,51 @@ class Row:
     goal: Goal | None = None
 
     def run(self) -> "Result":
-        timing = self.measure()
-        return Result(self, timing, self.goal.limit_us(timing) if self.goal else None)
+        try:
+            timing = self.measure()
+        except DoesNotRunError as reason:
+            return Result(self, None, None, f"does not run: {reason}")
+        if not self.goal:
+            return Result(self, timing, None)
+        try:
+            return Result(self, timing, self.goal.limit_us(timing), self.goal.reached(timing))
+        except DoesNotRunError:
+            return Result(self, timing, None, "nothing to compare with")
+
+
+@dataclass(frozen=True)
+class Section:
+    """One table. `key` names it in the JSON, for --only, and in the docs' marker comments."""
+
+    key: str
+    title: str
+    rows: Sequence[Row]
 
 
 @dataclass(frozen=True)
 class Result:
     row: Row
-    timing: Timing
+    timing: Timing | None
     limit_us: float | None
+    reached: str = ""
 
     @property
     def efficiency(self) -> float | None:
-        roofline_us = self.timing.roofline_us
-        return None if roofline_us is None else roofline_us / self.timing.time_us
+        if self.timing is None or self.timing.roofline_us is None:
+            return None
+        return self.timing.roofline_us / self.timing.time_us
+
+    @property
+    def in_order_efficiency(self) -> float | None:
+        if self.timing is None or self.timing.roofline_us is None or not self.timing.in_order_us:
+            return None
+        return self.timing.roofline_us / self.timing.in_order_us
 
     @property
     def met(self) -> bool | None:
-        return None if self.limit_us is None else self.timing.time_us <= self.limit_us
+        if self.timing is None or self.limit_us is None:
+            return None
+        return self.timing.time_us <= self.limit_us
 
 
 def efficiency_of(percent: int) -> Goal:
@@ -61,8 +97,41 @@ def efficiency_of(percent: int) -> Goal:
     return Goal(f"{percent}%", lambda timing: (timing.roofline_us or 0.0) * 100 / percent)
 
 
+def roofline_times(factor: float) -> Goal:
+    """At most `factor` x roofline + launch."""
+    return Goal(
+        f"{factor:g}x roofline + launch",
+        lambda timing: factor * (timing.roofline_us or 0.0) + timing.launch_us,
+        lambda timing: f"{(timing.time_us - timing.launch_us) / (timing.roofline_us or 1.0):.2f}x",
+    )
+
+
+def change_from(other: Row) -> Goal:
+    """No goal: only how much longer than another row this one takes."""
+    return Goal(
+        "", lambda _: None, lambda timing: f"{timing.time_us / other.measure().time_us - 1:+.1%}"
+    )
+
+
 def within(percent: int, other: Row) -> Goal:
     """At most this much slower than another row."""
     return Goal(
-        f"{other.name} +{percent}%", lambda _: other.measure().time_us * (1 + percent / 100)
+        f"{other.name} +{percent}%",
+        lambda _: other.measure().time_us * (1 + percent / 100),
+        change_from(other).reached,
     )
+
+
+def faster_than(other: Row, factor: float | None = None) -> Goal:
+    """At least `factor` times as fast as another row. Without a factor, just compare."""
+
+    def reached(timing: Timing) -> str:
+        ratio = other.measure().time_us / timing.time_us
+        if max(ratio, 1 / ratio) < 1 + MODEL_ERROR:
+            return f"{ratio:.2f}x, within the model's error"
+        return f"{ratio:.2f}x faster" if ratio > 1 else f"{1 / ratio:.2f}x slower"
+
+    if factor is None:
+        return Goal("", lambda _: None, reached)
+    text = "faster" if factor == 1 else f"{factor:g}x faster"
+    return Goal(text, lambda _: other.measure().time_us / factor, reached)

@@ -2,58 +2,121 @@
 
 import argparse
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from nkilib.bench import report
-from nkilib.bench.results import Row
-from nkilib.bench.rows import ROWS
+from nkilib.bench import page, planning, plots, report
+from nkilib.bench.results import Result, Row, Section
+from nkilib.bench.rows import SECTIONS
 from nkilib.bench.simulation import measure_simulation
 from nkilib.cli.options import describe_workload
 from nkilib.errors import ConfigError
 from nkilib.launch import resolve
-from nkilib.targets import get_target
+from nkilib.targets import TRN1, TRN2, get_target
 from nkilib.workload import HEADLINE
+
+_NOTES = ("simulation", "memory")  # figures that are selected and placed in the docs like tables
+
+_FOOTNOTE = """\
+Times on a chip are modelled, launch included; none was measured on a device. "In order" holds
+every engine to program order. Times on the host are from this machine's clock."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", default="", metavar="TEXT", help="rows whose names contain this")
+    parser.add_argument(
+        "--only",
+        action="append",
+        metavar="TEXT",
+        help="the table with this key, or else the rows whose names contain it; may be repeated",
+    )
     parser.add_argument("--target", help="rows of this chip (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument(
-        "--no-simulation", action="store_true", help="do not time a full simulation of the headline"
+        "--plots", type=Path, metavar="FOLDER", help="draw the plots of the tables that ran whole"
+    )
+    parser.add_argument(
+        "--page",
+        type=Path,
+        metavar="FILE",
+        help="in this Markdown page, refresh the tables that ran whole",
     )
     parser.add_argument(
         "--require-goals", action="store_true", help="exit with status 1 if a goal is missed"
     )
 
 
-def run(args: argparse.Namespace) -> int:
-    rows = _select(args.only, args.target)
-    if args.json:
-        args.json.open("a").close()  # refuse a path that cannot be written before the long part
-    print(f"Headline: {describe_workload(HEADLINE)}")
-    simulation = None
-    if not args.no_simulation:
+def run(args: argparse.Namespace, more_sections: Sequence[Section] = ()) -> int:
+    sections = [*SECTIONS, *more_sections]
+    chosen = _select(sections, args.only, args.target)
+    whole = [section.key for section in chosen if section in sections]
+    notes = [key for key in _NOTES if not args.only or key in args.only]
+    _check_outputs(args, whole + notes)
+
+    print(f"Headline: {describe_workload(HEADLINE)}", flush=True)
+    simulation, memory, blocks = None, None, {}
+    if "simulation" in notes:
         launcher = resolve("simulator", target=args.target or "trn1")
         simulation = measure_simulation(launcher, HEADLINE)
-        print(report.simulation_line(simulation))
+        blocks["simulation"] = report.simulation_text(simulation)
+        print(blocks["simulation"])
+    results = {}
+    for section in chosen:
+        print(f"\n[{section.key}] {section.title}", flush=True)
+        results[section.key] = [row.run() for row in section.rows]
+        print(report.as_text(results[section.key]), flush=True)
+    if "memory" in notes:
+        memory, lines = planning.gpt_oss_memory(), "\n".join(planning.memory_lines())
+        blocks["memory"] = f"```text\n{lines}\n```"
+        print(f"\n[memory] {lines}")
+    print(f"\n{_FOOTNOTE}")
 
-    table, results = report.Table(rows), []
-    print(f"\n{table.header()}", flush=True)
-    for row in rows:
-        results.append(row.run())
-        print(table.line(results[-1]), flush=True)
-    print("\nModelled times include the launch. None was measured on a device.")
     if args.json:
-        args.json.write_text(json.dumps(report.as_json(results, simulation), indent=2) + "\n")
-    missed = any(outcome and outcome.met is False for outcome in (*results, simulation))
-    return int(missed and args.require_goals)
+        document = report.as_json(results, simulation, memory)
+        args.json.write_text(json.dumps(document, indent=2) + "\n")
+    if args.plots:
+        _draw(args.plots, {key: results[key] for key in whole})
+    if args.page:
+        page.refresh(args.page, blocks | {key: report.as_markdown(results[key]) for key in whole})
+    verdicts = [result.met for section in results.values() for result in section]
+    return int(args.require_goals and False in [*verdicts, simulation and simulation.met])
 
 
-def _select(text: str, target: str | None) -> list[Row]:
-    on_chip = [row for row in ROWS if not target or row.target == get_target(target).name]
-    rows = [row for row in on_chip if text in row.name]
-    if not rows:
-        names = "; ".join(dict.fromkeys(row.name for row in on_chip))
-        raise ConfigError(f"--only {text!r} matches no row; the rows are: {names}")
-    return rows
+def _select(sections: list[Section], only: list[str] | None, target: str | None) -> list[Section]:
+    keys = [section.key for section in sections]
+    chip = get_target(target).name if target else None
+
+    def matches(text: str, section: Section, row: Row) -> bool:
+        named = text == section.key if text in keys else text in row.name
+        return named and chip in (None, row.target)
+
+    for text in only or []:
+        if text not in _NOTES and not any(matches(text, s, r) for s in sections for r in s.rows):
+            raise ConfigError(
+                f"--only {text!r} matches no row{f' of {chip}' if chip else ''}; give part of a "
+                f"row's name, or one of {', '.join([*keys, *_NOTES])}"
+            )
+    narrowed = (
+        replace(s, rows=[r for r in s.rows if any(matches(text, s, r) for text in only or [""])])
+        for s in sections
+    )
+    return [section for section in narrowed if section.rows]
+
+
+def _check_outputs(args: argparse.Namespace, keys: list[str]) -> None:
+    """Refuse what could not be written before the long part."""
+    if args.page:
+        page.require_markers(args.page, keys)
+    if args.plots:
+        plots.require_matplotlib()
+        args.plots.mkdir(parents=True, exist_ok=True)
+    for path in filter(None, (args.json, args.page)):
+        path.open("a").close()
+
+
+def _draw(folder: Path, results: Mapping[str, Sequence[Result]]) -> None:
+    if "length" in results:
+        plots.write_efficiency(folder / "efficiency.svg", results["length"])
+    if "prefill" in results:
+        for target in (TRN1, TRN2):
+            plots.write_timeline(folder / f"timeline-{target.name}.svg", HEADLINE, target)

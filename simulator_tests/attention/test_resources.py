@@ -7,7 +7,7 @@ import pytest
 
 from kernel_cases.support import verify_cte, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
-from nkilib.kernels import plan
+from nkilib.kernels.prefill import plan
 from nkilib.launch import resolve
 from nkilib.sim.liveness import live_ranges, peak_usage
 from nkilib.sim.run import trace_kernel

@@ -1,76 +1,127 @@
 """`nkilib bench`, with small rows in place of the real ones."""
 
 import json
+from xml.etree import ElementTree
 
 import pytest
 
-from nkilib.bench.results import Row, Timing, efficiency_of, within
-from nkilib.bench.rows import ROWS, attention_row
+from nkilib.bench.attention import LENGTHS, attention_row, length_name, prefill
+from nkilib.bench.results import Row, Section, Timing, efficiency_of
 from nkilib.cli import bench
 from nkilib.cli.main import main
-from nkilib.experimental.attention import swa_fused_cte
-from nkilib.sim import profile
-from nkilib.targets import TARGET_VARIABLE, TRN2
-from nkilib.workload import Workload, build_arguments, roofline
+from nkilib.targets import TRN2
+from nkilib.workload import Workload
+from validation import bench as with_peers
 
 SMALL = Workload(tokens=140, prior=33, cache_dtype="e4m3")
+PAGE = """Before
+<!-- bench:prefill -->
+old
+<!-- /bench -->
+Between
+<!-- bench:host -->
+kept
+<!-- /bench -->
+"""
 
 
-@pytest.fixture
-def small_rows(monkeypatch):
-    fast = Row("fast", "trn1", 1, lambda: Timing(100.0, roofline_us=65.0), efficiency_of(65))
-    rows = [
-        fast,
-        Row("slow", "trn1", 1, lambda: Timing(101.0, roofline_us=65.0), efficiency_of(65)),
-        Row("near", "trn1", 1, lambda: Timing(102.9), within(3, fast)),
-        Row("far", "trn1", 1, lambda: Timing(103.1), within(3, fast)),
-        Row("planning", None, None, lambda: Timing(7.0, modelled=False)),
-        attention_row("kernel", swa_fused_cte, SMALL, TRN2),
+def fixed(name, time_us, goal=None):
+    return Row(name, "trn1", 1, lambda: Timing(time_us, True, 65.0, in_order_us=130.0), goal)
+
+
+@pytest.fixture(autouse=True)
+def _small_rows(monkeypatch, tmp_path):
+    rows = [fixed("fast", 100.0, efficiency_of(65)), fixed("slow", 101.0, efficiency_of(65))]
+    sections = [
+        Section("prefill", "Prefill", [*rows, attention_row("kernel", prefill, SMALL, TRN2)]),
+        Section("host", "Host", [Row("planning", None, None, lambda: Timing(7.0, modelled=False))]),
+        Section("length", "Length", [fixed(length_name(n), 100.0) for n in LENGTHS]),
     ]
-    monkeypatch.setattr(bench, "ROWS", rows)
+    monkeypatch.setattr(bench, "SECTIONS", sections)
     monkeypatch.setattr(bench, "HEADLINE", SMALL)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.md").write_text(PAGE)
 
 
-def test_the_table_and_the_json_agree(small_rows, capsys, tmp_path):
-    assert main(["bench", "--json", str(tmp_path / "bench.json")]) == 0
-    lines = {line.split()[0]: line.split() for line in capsys.readouterr().out.split("\n") if line}
-    assert lines["fast"] == ["fast", "trn1", "1", "100.0", "65.0", "65.0%", "65%", "met"]
+def printed_lines(capsys):
+    return {line.split()[0]: line.split() for line in capsys.readouterr().out.split("\n") if line}
+
+
+def test_the_table_and_the_json_agree(capsys, tmp_path):
+    assert main(["bench", "--json", "bench.json"]) == 0
+    lines = printed_lines(capsys)
+    assert " ".join(lines["fast"]) == "fast trn1 100.0 130.0 65.0 65.0% 50.0% 65% met"
     assert lines["slow"][-1] == "MISSED"
-    assert lines["planning"] == ["planning", "host", "7.0", "wall"]
+    assert lines["planning"] == ["planning", "host", "7.0"]
 
     written = json.loads((tmp_path / "bench.json").read_text())
     assert written["version"] == 1
-    assert [row["met"] for row in written["rows"]] == [True, False, True, False, None, None]
-    assert lines["kernel"][3] == f"{written['rows'][-1]['time_us']:.1f}"
+    assert [row["met"] for row in written["rows"][:4]] == [True, False, None, None]
+    kernel = written["rows"][2]
+    assert lines["kernel"][3:5] == [f"{kernel['time_us']:.1f}", f"{kernel['in_order_us']:.1f}"]
     assert f"{written['simulation']['wall_s']:.1f}" in lines["Simulating"]
+    assert f"{max(written['gpt_oss_cache_bytes'].values()) / 2**20:,.0f}" in lines["full"]
 
 
-def test_a_row_takes_the_time_of_a_run_with_real_data(monkeypatch):
-    monkeypatch.setenv(TARGET_VARIABLE, "trn2")
-    result = attention_row("kernel", swa_fused_cte, SMALL, TRN2).run()
-    real_us = profile(swa_fused_cte[2], **build_arguments(SMALL)).time_us
-    assert result.timing.time_us == real_us
-    assert result.efficiency == roofline(SMALL, TRN2, 2).time_us / real_us
+@pytest.mark.parametrize(
+    ("flags", "shown"),
+    [
+        (["--only", "host"], {"planning"}),
+        (["--only", "fast", "--only", "simulation"], {"fast", "Simulating"}),
+        (["--only", "prefill", "--target", "inf2"], {"fast", "slow"}),
+    ],
+)
+def test_rows_can_be_selected(capsys, flags, shown):
+    assert main(["bench", *flags]) == 0
+    every = {"fast", "slow", "kernel", "planning", "Simulating"}
+    assert set(printed_lines(capsys)) & every == shown
 
 
 @pytest.mark.parametrize(("only", "status"), [("fast", 0), ("slow", 1), ("planning", 0)])
-def test_a_missed_goal_fails_on_request(small_rows, only, status):
-    assert main(["bench", "--no-simulation", "--require-goals", "--only", only]) == status
+def test_a_missed_goal_fails_on_request(only, status):
+    assert main(["bench", "--require-goals", "--only", only]) == status
+
+
+def test_only_tables_that_ran_whole_are_refreshed(tmp_path):
+    page = tmp_path / "page.md"
+    assert main(["bench", "--only", "fast", "--page", "page.md"]) == 0
+    assert page.read_text() == PAGE
+    for _ in range(2):
+        assert main(["bench", "--only", "prefill", "--page", "page.md"]) == 0
+    before, after = PAGE.split("old\n")
+    text = page.read_text()
+    assert text.startswith(before) and text.endswith(after) and "old" not in text
+    assert text.count("| fast | trn1 | 100.0 | 130.0 | 65.0 | 65.0% | 50.0% | 65% | met |") == 1
+
+
+def test_the_plots_are_svg(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert main(["bench", "--only", "length", "--only", "prefill", "--plots", "img"]) == 0
+    texts = {
+        path.name: "".join(ElementTree.parse(path).getroot().itertext())
+        for path in (tmp_path / "img").iterdir()
+    }
+    assert "trn1, in order" in texts["efficiency.svg"]
+    assert "modelled on trn1" in texts["timeline-trn1.svg"]
+    assert "core 1 tensor" in texts["timeline-trn2.svg"]
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--only", "kernel", "--target", "inf2"], "the rows are: fast; slow"),
+        (["--only", "kernel", "--target", "inf2"], "one of prefill, host, length, simulation"),
         (["--target", "trn9"], "trn9"),
         (["--json", "absent/bench.json"], "absent"),
+        (["--page", "absent.md"], "absent.md"),
+        (["--page", "page.md"], "<!-- bench:length -->"),
     ],
 )
-def test_bad_flags_are_refused_before_any_work(small_rows, capsys, flags, message):
+def test_bad_flags_are_refused_before_any_work(capsys, flags, message):
     assert main(["bench", *flags]) == 1
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
 
 
-def test_name_and_target_identify_a_row():
-    assert len({(row.name, row.target) for row in ROWS}) == len(ROWS)
+def test_a_folder_that_is_not_the_library_is_refused(capsys, tmp_path):
+    assert with_peers.main(["--library", str(tmp_path)]) == 1
+    assert "not a checkout of aws-neuron/nki-library" in capsys.readouterr().err

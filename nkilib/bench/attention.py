@@ -1,0 +1,155 @@
+"""The attention kernels' rows, and their goals. Each changes one thing in the headline shape."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+from nkilib.bench.modelled import KernelCall, model
+from nkilib.bench.results import (
+    Goal,
+    Row,
+    Timing,
+    change_from,
+    efficiency_of,
+    faster_than,
+    roofline_times,
+    within,
+)
+from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
+from nkilib.sim.timing import Chip
+from nkilib.targets import TRN1, TRN2, TRN3, Target
+from nkilib.workload import DECODE, HEADLINE, UNSHARDED, Workload, placeholder_arguments, roofline
+from nkilib.workload.stages import stage_calls
+
+LENGTHS = (128, 256, 512, 1024, 2048, 4096, 10_240)
+_SLOPE_TOLERANCE = 0.03
+
+Calls = Callable[[Workload], list[KernelCall]]
+
+
+def prefill(workload: Workload) -> list[KernelCall]:
+    return [(swa_fused_cte, placeholder_arguments(workload))]
+
+
+def decode(workload: Workload) -> list[KernelCall]:
+    return [(swa_fused_tkg, placeholder_arguments(workload))]
+
+
+def stages(workload: Workload) -> list[KernelCall]:
+    return list(stage_calls(placeholder_arguments(workload)))
+
+
+@cache  # several tables show the headline, and a goal asks for the row that it is relative to
+def _measure(
+    calls: Calls, workload: Workload, target: Target, adjust: Callable[[Chip], Chip] | None
+) -> Timing:
+    bound_us = roofline(workload, target, target.max_cores).time_us
+    return model(target, target.max_cores, calls(workload), bound_us, adjust)
+
+
+def attention_row(
+    name: str,
+    calls: Calls,
+    workload: Workload,
+    target: Target,
+    goal: Goal | None = None,
+    adjust: Callable[[Chip], Chip] | None = None,
+) -> Row:
+    """A workload on all the cores of a launch."""
+    measure = partial(_measure, calls, workload, target, adjust)
+    return Row(name, target.name, target.max_cores, measure, goal)
+
+
+def length_name(tokens: int) -> str:
+    return f"{tokens} tokens"
+
+
+def _headline(target: Target, goal: Goal | None = None) -> Row:
+    return attention_row("headline", prefill, HEADLINE, target, goal)
+
+
+def _prefill_rows(target: Target) -> list[Row]:
+    def row(name: str, workload: Workload, on_trn1: int, on_trn2: int) -> Row:
+        goal = efficiency_of(on_trn1 if target == TRN1 else on_trn2)
+        return attention_row(name, prefill, workload, target, goal)
+
+    headline = row("headline", HEADLINE, 78, 80)
+    ragged = replace(HEADLINE, block_size=32, prior=131)
+    return [
+        headline,
+        attention_row("blocks of 32, odd prior", prefill, ragged, target, within(3, headline)),
+        row("512 tokens", replace(HEADLINE, tokens=512), 55, 45),
+        row("8/1 heads", replace(HEADLINE, q_heads=8, kv_heads=1), 68, 68),
+        row("full attention", replace(HEADLINE, window=0), 48, 58),
+        row("unsharded, 64/8 heads", UNSHARDED, 65, 65),
+    ]
+
+
+def _decode_rows(target: Target) -> list[Row]:
+    def row(name: str, goal: Goal, workload: Workload) -> Row:
+        return attention_row(name, decode, workload, target, goal)
+
+    single = row("batch 1", roofline_times(1.25), DECODE)
+    full = replace(DECODE, batch=8, window=0, prior=8191)
+    return [
+        single,
+        row("batch 1, context 100,000", within(2, single), replace(DECODE, prior=100_000)),
+        row("batch 64", roofline_times(2), replace(DECODE, batch=64)),
+        row("full attention, 8 x 8192", roofline_times(3), full),
+    ]
+
+
+def _length_rows(target: Target) -> list[Row]:
+    rows = {
+        n: attention_row(length_name(n), prefill, replace(HEADLINE, tokens=n), target)
+        for n in LENGTHS
+    }
+    first, middle, last = 1024, 4096, LENGTHS[-1]
+
+    def growth_us() -> float:
+        """What the last row would add to the middle one at the first rows' cost per token."""
+        rise_us = rows[middle].measure().time_us - rows[first].measure().time_us
+        return rise_us * (last - middle) / (middle - first)
+
+    def slope(timing: Timing) -> str:
+        return f"slope {(timing.time_us - rows[middle].measure().time_us) / growth_us() - 1:+.1%}"
+
+    linear = Goal(
+        f"linear from {first}",
+        lambda _: rows[middle].measure().time_us + growth_us() * (1 + _SLOPE_TOLERANCE),
+        slope,
+    )
+    return list({**rows, last: replace(rows[last], goal=linear)}.values())
+
+
+def _fusion_rows(target: Target) -> list[Row]:
+    chain = attention_row("four stage kernels", stages, HEADLINE, target)
+    return [chain, _headline(target, faster_than(chain))]
+
+
+def _stress_rows(target: Target) -> list[Row]:
+    changes = {
+        "latencies doubled": Chip.with_doubled_latencies,
+        "DMA at half rate": Chip.with_half_dma_rate,
+    }
+    return [
+        attention_row(name, prefill, HEADLINE, target, change_from(_headline(target)), adjust)
+        for name, adjust in changes.items()
+    ]
+
+
+def _on_both_chips(rows_of: Callable[[Target], list[Row]]) -> list[Row]:
+    return [*rows_of(TRN1), *rows_of(TRN2)]
+
+
+PREFILL_ROWS = _on_both_chips(_prefill_rows)
+DECODE_ROWS = _on_both_chips(_decode_rows)
+LENGTH_ROWS = _on_both_chips(_length_rows)
+FUSION_ROWS = _on_both_chips(_fusion_rows)
+STRESS_ROWS = _on_both_chips(_stress_rows)
+# No measurement of trn3 has calibrated the model, so no goal depends on these.
+PROJECTED_ROWS = [
+    replace(row, name=f"{kind}, {row.name}", goal=None)
+    for kind, rows in (("prefill", _prefill_rows(TRN3)), ("decode", _decode_rows(TRN3)))
+    for row in rows
+]

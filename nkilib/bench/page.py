@@ -1,0 +1,30 @@
+"""Refreshes a Markdown page's figures, which stand between marker comments."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from nkilib.errors import ConfigError
+
+
+def _block(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(<!-- bench:{re.escape(key)} -->\n)(?:(?!<!--).)*(<!-- /bench -->)", re.S)
+
+
+def require_markers(page: Path, keys: Iterable[str]) -> None:
+    text = page.read_text()
+    for key in keys:
+        if not _block(key).search(text):
+            raise ConfigError(
+                f"{page} has no place for the {key} figures; add the lines "
+                f"<!-- bench:{key} --> and <!-- /bench -->"
+            )
+
+
+def refresh(page: Path, blocks: Mapping[str, str]) -> None:
+    """Replace the named blocks, and leave the rest of the page as it is."""
+    text = page.read_text()
+    for key, block in blocks.items():
+        literal = block.replace("\\", "\\\\")
+        text = _block(key).sub(rf"\g<1>\n{literal}\n\n\g<2>", text)
+    page.write_text(text)

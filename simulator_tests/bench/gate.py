@@ -1,0 +1,48 @@
+"""The regression gate's rows and counts. `make bench-record` runs this to record them afresh."""
+
+import json
+from pathlib import Path
+
+from nkilib.bench.rows import SECTIONS
+from nkilib.targets import get_target
+
+RECORD = Path(__file__).with_name("recorded.json")
+FORMAT_VERSION = 1
+TOLERANCE = 0.02
+
+# The rows that guard each schedule. The rest would take CI minutes, and repeat these schedules.
+_GATED = {
+    "prefill": ("headline", "512 tokens", "8/1 heads", "full attention", "unsharded, 64/8 heads"),
+    "decode": ("batch 1", "batch 64", "full attention, 8 x 8192"),
+}
+ROWS = {
+    f"{section.key}: {row.name}: {row.target}": row
+    for section in SECTIONS
+    for row in section.rows
+    if row.name in _GATED.get(section.key, ())
+}
+
+
+def counts_of(row):
+    """Cycles are those of the Tensor engine's clock. No count depends on this machine."""
+    timing, cycles_per_us = row.measure(), get_target(row.target).tensor_ghz * 1000
+    return {
+        "cycles": round(timing.time_us * cycles_per_us),
+        "in_order_cycles": round(timing.in_order_us * cycles_per_us),
+        "instruction_count": timing.details["instruction_count"],
+        "sbuf_peak_bytes": timing.details["sbuf_peak_bytes"],
+    }
+
+
+def regressions(counts, recorded):
+    return [
+        f"{name} rose from {recorded[name]} to {count} ({count / recorded[name] - 1:+.1%})"
+        for name, count in counts.items()
+        if count > recorded[name] * (1 + TOLERANCE)
+    ]
+
+
+if __name__ == "__main__":
+    rows = {name: counts_of(row) for name, row in ROWS.items()}
+    RECORD.write_text(json.dumps({"version": FORMAT_VERSION, "rows": rows}, indent=2) + "\n")
+    print(f"Recorded {len(rows)} rows in {RECORD}")
