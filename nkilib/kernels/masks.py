@@ -6,8 +6,8 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import is_gen2, sbuf
-from nkilib.kernels.lanes import apply, combine, ramp
+from nkilib.kernels.hardware import BANK, TILE, is_gen2, sbuf
+from nkilib.kernels.lanes import apply
 from nkilib.kernels.moves import repeat
 
 # 2^100. A power of two keeps the penalty exactly 0 inside the run.
@@ -16,25 +16,45 @@ _PENALTY = 1.2676506002282294e30
 
 @dataclass
 class Mask(nl.NKIObject):
-    """Row r sees the columns from first[r] to last[r], both included."""
+    """Row r sees the keys numbered first[r] to last[r], both included."""
 
     first: nl.NkiTensor  # SBUF [rows, 1] fp32
     last: nl.NkiTensor
+    start: int  # the number of the first column
     penalty: Any  # trn1, which lacks range_select: SBUF [rows, width], 0 inside and huge outside
 
 
-def make_mask(first: nl.NkiTensor, last: nl.NkiTensor, width: int) -> Mask:
+def column_numbers(width: int) -> Any:
+    """What `make_mask` needs on trn1, for any mask up to this wide."""
     if not is_gen2():
-        return Mask(first, last, None)
+        return None
+    doubled = sbuf((TILE, width), nl.int16)
+    nisa.iota(dst=doubled, pattern=[[2, width]])
+    return doubled
+
+
+def make_mask(
+    first: nl.NkiTensor, last: nl.NkiTensor, start: int, width: int, numbers: Any
+) -> Mask:
+    if not is_gen2():
+        return Mask(first, last, start, None)
     # |2 c - (first + last)| - (last - first) is twice the distance by which c misses the run.
     rows = first.shape[0]
-    centre = combine(first, nl.multiply, -1.0, nl.subtract, last)
+    centre = apply(first, nl.add, last, nl.subtract, 2.0 * start)
     length = apply(first, nl.subtract, last, nl.multiply, _PENALTY)
-    distance = ramp(rows, width, 0, 0, 2)
-    nisa.activation(dst=distance, op=nl.abs, data=distance, bias=centre)
     penalty = sbuf((rows, width), nl.bfloat16)
-    nisa.activation(dst=penalty, op=nl.relu, data=distance, scale=_PENALTY, bias=length)
-    return Mask(first, last, penalty)
+    for column in range(0, width, 2 * BANK):
+        stop = min(width, column + 2 * BANK)
+        distance = sbuf((rows, stop - column), nl.float32)
+        nisa.activation(distance, nl.abs, numbers[:rows, column:stop], bias=centre, scale=-1.0)
+        nisa.activation(penalty[:, column:stop], nl.relu, distance, bias=length, scale=_PENALTY)
+    return Mask(first, last, start, penalty)
+
+
+def part_of(mask: Mask, start: int, stop: int) -> Mask:
+    """The mask of some of a mask's columns."""
+    penalty = None if mask.penalty == None else mask.penalty[:, start:stop]
+    return Mask(mask.first, mask.last, mask.start + start, penalty)
 
 
 def evict_scores(dst: nl.NkiTensor, sums: nl.NkiTensor, mask: Any, peaks: nl.NkiTensor) -> bool:
@@ -64,5 +84,6 @@ def evict_scores(dst: nl.NkiTensor, sums: nl.NkiTensor, mask: Any, peaks: nl.Nki
                 bound0=mask.first,
                 bound1=mask.last,
                 reduce_res=peaks[:, head, :],
+                range_start=mask.start,
             )
     return True

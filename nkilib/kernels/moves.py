@@ -46,12 +46,12 @@ def engine_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scale: Any, on_vector: boo
         scalar_copy(dst, src, scale)
 
 
-def add_other_cores(tile: nl.NkiTensor) -> None:
-    """Add the other core's copy of a tile to this core's. Both end with the same bits."""
+def add_other_cores(dst: nl.NkiTensor, tile: nl.NkiTensor) -> None:
+    """dst = this core's tile + the other's. Both cores end with the same bits."""
     other = 1 - core_index()
     received = sbuf(tile.shape, tile.dtype)
     nisa.sendrecv(src=tile, dst=received, send_to_rank=other, recv_from_rank=other, pipe_id=0)
-    nisa.tensor_tensor(dst=tile, data1=tile, data2=received, op=nl.add)
+    nisa.tensor_tensor(dst=dst, data1=tile, data2=received, op=nl.add)
 
 
 def transposed_in_psum(sources: list[nl.NkiTensor]) -> nl.NkiTensor:
@@ -129,12 +129,23 @@ def feature_stack(width: int) -> nl.NkiTensor:
     return sbuf((TILE, ceil_div(width, TILE), TILE), nl.bfloat16)
 
 
-def _load(pair: tuple[nl.NkiTensor, nl.NkiTensor], _: int) -> None:
-    nisa.dma_copy(dst=pair[0], src=pair[1])
+def _copy(pair: tuple[nl.NkiTensor, nl.NkiTensor], is_bulk: int) -> None:
+    mode = nisa.dge_mode.unknown
+    if is_bulk and pair[0].dtype == pair[1].dtype:
+        mode = nisa.dge_mode.none if is_gen2() else nisa.dge_mode.hwdge
+    nisa.dma_copy(dst=pair[0], src=pair[1], dge_mode=mode)
 
 
 def dma_task(dst: nl.NkiTensor, src: nl.NkiTensor) -> Task:
-    return (1, _load, (dst, src), 0)
+    return (1, _copy, (dst, src), 0)
+
+
+def as_bulk(copies: list[Task]) -> list[Task]:
+    """Keep `dma_task`s off GpSimd's queue, where gathers would have to wait for all of them."""
+    tasks: list[Task] = []
+    for task in copies:
+        tasks.append((task[0], task[1], task[2], 1))
+    return tasks
 
 
 def _fill(work: tuple[nl.NkiTensor, float], _: int) -> None:

@@ -77,18 +77,34 @@ def look_up_run(table: Table, offsets: nl.NkiTensor, start: int, stop: int) -> P
     return Places(positions, logical, pick(table.entries, columns))
 
 
+def _entry_numbers(cache: Cache, sequences: nl.NkiTensor, logical: nl.NkiTensor) -> nl.NkiTensor:
+    width = cache.tables.shape[1]
+    inside = apply(logical, nl.maximum, 0.0, nl.minimum, float(width - 1))
+    return combine(sequences, nl.multiply, float(width), nl.add, inside)
+
+
 def look_up_each(cache: Cache, sequences: nl.NkiTensor, positions: nl.NkiTensor) -> Places:
     """Place [P, n] positions in the sequences that a like tile names, by one gather per column."""
-    batch, width = cache.tables.shape
     rows, columns = positions.shape
     logical = quotient(positions, cache.block_size)
-    inside = apply(logical, nl.maximum, 0.0, nl.minimum, float(width - 1))
-    entries = combine(sequences, nl.multiply, float(width), nl.add, inside)
-    entries = apply(entries, nl.minimum, float(batch * width - 1), dtype=nl.uint32)
-    flat = cache.tables.reshape((batch * width, 1))
+    last = float(cache.tables.size - 1)
+    entries = apply(_entry_numbers(cache, sequences, logical), nl.minimum, last, dtype=nl.uint32)
+    flat = cache.tables.reshape((cache.tables.size, 1))
     blocks = sbuf((rows, columns), nl.int32)
     for column in range(columns):
         indices = entries[:, column : column + 1]
         source = flat.ap([[1, rows], [1, 1]], vector_offset=indices, indirect_dim=0)
         nisa.dma_copy(dst=blocks[:, column : column + 1], src=source)
     return Places(positions, logical, blocks)
+
+
+def look_up_in_rows(
+    cache: Cache, sequences: nl.NkiTensor, positions: nl.NkiTensor, first: int, stop: int
+) -> Places:
+    """As `look_up_each` for the sequences first:stop, by loading their whole rows of the table."""
+    start = first * cache.tables.shape[1]
+    count = (stop - first) * cache.tables.shape[1]
+    entries = load_broadcast(cache.tables, start, count, positions.shape[0])
+    logical = quotient(positions, cache.block_size)
+    numbers = apply(_entry_numbers(cache, sequences, logical), nl.subtract, float(start))
+    return Places(positions, logical, pick(entries, numbers))

@@ -12,27 +12,27 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.attention import PIPELINE_DEPTH, Block, Chunk, Pipeline, Softmax, Stripe, Unit
-from nkilib.kernels.cache import Cache
+from nkilib.kernels.cache import Cache, wait_for_other_core
 from nkilib.kernels.decode.cohorts import (
     Cohorts,
     find_bounds,
-    look_up_cohorts,
-    runs_of_cohorts,
-    runs_of_sequence,
+    found_runs,
+    look_up,
     sinks_of_pack,
 )
 from nkilib.kernels.decode.features import Features, head_runs, stacked_heads
 from nkilib.kernels.decode.gather import Group, byte_tokens, gather, prepare
 from nkilib.kernels.decode.plan import DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, group_size
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, sbuf
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, sbuf, share
 from nkilib.kernels.lanes import apply
-from nkilib.kernels.masks import make_mask
+from nkilib.kernels.masks import Mask, column_numbers, make_mask, part_of
 from nkilib.kernels.moves import engine_copy, tensor_transpose, transposed_in_psum
-from nkilib.kernels.tasks import Task, interleave, run
+from nkilib.kernels.tasks import interleave, run
 
-_GROUPS_PER_LOOKUP = 8
-_GATHERS_AHEAD = 3
+_GROUPS_PER_LOOKUP = 32
+_PREPARED_AHEAD = 2
+_GATHERS_AHEAD = 4
 
 
 @dataclass
@@ -58,6 +58,7 @@ class Visit(nl.NKIObject):
     index: int  # of the group
     group: Any  # None if no query sees the prior
     block: Block
+    new_mask: Any = None
     state: Any = None
 
 
@@ -70,7 +71,10 @@ class Attention(nl.NKIObject):
     visits: list[Visit]
     output: nl.NkiTensor  # SBUF [128 (feature), tiles, tokens]; 0 where the other core attends
     found: Any = None  # the look-up in progress
-    runs: Any = None
+    runs: Any = None  # the last one finished
+    columns: Any = None  # the groups that the latest covers
+    byte_tokens: Any = None
+    numbers: Any = None  # for masks
 
 
 def plan_attention(
@@ -104,72 +108,95 @@ def plan_attention(
     return attention
 
 
-def begin_look_up(attention: Attention) -> None:
-    plan = attention.cohorts.plan
-    if plan.runs > 0 and plan.groups == 1:
-        attention.found = look_up_cohorts(attention.cohorts)
-    find_bounds(attention.cohorts, attention.sink)
+def _column(attention: Attention, visit: Visit) -> int:
+    return visit.cohort * attention.cohorts.plan.groups + visit.index
+
+
+def _begin_look_up(attention: Attention, column: int) -> None:
+    cohorts = attention.cohorts
+    stop = min(column + _GROUPS_PER_LOOKUP, cohorts.count * cohorts.plan.groups)
+    attention.found = look_up(cohorts, column, stop)
+    attention.columns = (column, stop)
+
+
+def begin_look_ups(attention: Attention) -> None:
+    """Start on all that the first visits need to know."""
+    cohorts = attention.cohorts
+    plan = cohorts.plan
+    if plan.runs > 0:
+        _begin_look_up(attention, _column(attention, attention.visits[0]))
+        attention.byte_tokens = byte_tokens(cohorts.cache, plan.run)
+    widest = plan.cohort_sequences * max(plan.group_runs * plan.run, cohorts.shape.tokens)
+    attention.numbers = column_numbers(widest)
+    find_bounds(cohorts, attention.sink)
 
 
 def _gather(attention: Attention, index: int) -> None:
-    if index >= len(attention.visits) or attention.visits[index].group == None:
+    if index >= len(attention.visits):
         return
     visit = attention.visits[index]
     cohorts = attention.cohorts
-    plan = cohorts.plan
-    group = visit.group
-    if plan.groups == 1:
-        group.column = visit.cohort
-        if index == 0:
-            attention.runs = runs_of_cohorts(cohorts, attention.found)
-    else:
-        group.column = visit.index % _GROUPS_PER_LOOKUP
-        if group.column == 0:
-            count = min(_GROUPS_PER_LOOKUP, plan.groups - visit.index)
-            sequence = visit.start // cohorts.shape.tokens
-            attention.runs = runs_of_sequence(cohorts, sequence, visit.index, count)
-    group.runs = attention.runs
-    first = attention.visits[0].group
-    group.byte_tokens = byte_tokens(cohorts.cache, plan.run) if index == 0 else first.byte_tokens
-    gather(group, 0)
+    if visit.group != None:
+        column = _column(attention, visit)
+        if column < attention.columns[0] or column >= attention.columns[1]:
+            _begin_look_up(attention, column)
+        if attention.found != None:
+            attention.runs = found_runs(cohorts, attention.found[0], attention.found[1])
+            attention.found = None
+        visit.group.runs = attention.runs
+        visit.group.column = column - attention.columns[0]
+        gather(visit.group)
+    if index == len(attention.visits) - 1 and core_count() > 1:
+        wait_for_other_core(cohorts.cache)  # neither core writes until both have read
 
 
 def begin_gathers(attention: Attention) -> None:
     for index in range(_GATHERS_AHEAD):
         _gather(attention, index)
+    for pack in attention.packs:
+        pack.negated_sinks = sinks_of_pack(attention.cohorts, pack.index)
 
 
-def _add_chunk(
-    attention: Attention, visit: Visit, keys: nl.NkiTensor, first: Any, last: Any, start: int
-) -> None:
-    """Add keys whose first column is number `start` in the bounds' reckoning."""
+def _mask(
+    attention: Attention, visit: Visit, first: Any, last: Any, start: int, width: int
+) -> Mask:
     rows = (visit.stop - visit.start) * attention.cohorts.plan.rows_per_token
-    first = first[:rows, visit.cohort : visit.cohort + 1]
-    last = last[:rows, visit.cohort : visit.cohort + 1]
-    if start > 0:
-        first = apply(first, nl.subtract, float(start))
-        last = apply(last, nl.subtract, float(start))
-    width = keys.size // keys.shape[0]
-    visit.block.chunks.append(Chunk([keys], width, make_mask(first, last, width)))
+    own = slice(visit.cohort, visit.cohort + 1)
+    return make_mask(first[:rows, own], last[:rows, own], start, width, attention.numbers)
 
 
-def prepare_prior(attention: Attention, index: int) -> None:
-    """Put a visit's cached keys into its block. This needs nothing from the projection."""
-    if index >= len(attention.visits) or attention.visits[index].group == None:
+def _prepare(attention: Attention, index: int) -> None:
+    """Put a visit's cached keys into its block, and make its masks."""
+    if index >= len(attention.visits):
         return
     visit = attention.visits[index]
     cohorts = attention.cohorts
+    count = visit.stop - (visit.start - visit.start % cohorts.shape.tokens)
+    if visit.index == 0 and count > 1:
+        visit.new_mask = _mask(attention, visit, cohorts.first_new, cohorts.last_new, 0, count)
     group = visit.group
-    prepare(group, 0)
-    step = ceil_div(group.count, ceil_div(group.count * group.run, BANK))
-    step = min(step, BANK // group.run)
-    for first in range(0, group.count, step):
-        keys = group.keys[:, first : min(group.count, first + step)]
-        start = (visit.index * cohorts.plan.group_runs + first) * group.run
-        _add_chunk(attention, visit, keys, cohorts.first_prior, cohorts.last_prior, start)
+    if group == None:
+        return
+    prepare(group, attention.byte_tokens)
+    start = visit.index * cohorts.plan.group_runs * group.run
+    width = group.count * group.run
+    mask = _mask(attention, visit, cohorts.first_prior, cohorts.last_prior, start, width)
+    chunks = ceil_div(width, BANK)
+    for chunk in range(chunks):
+        first, stop = share(group.count, chunk, chunks)
+        part = part_of(mask, first * group.run, stop * group.run)
+        visit.block.chunks.append(
+            Chunk([group.keys[:, first:stop]], (stop - first) * group.run, part)
+        )
     visit.block.stripes.append(Stripe(group.count, group.run))
     for token in range(group.run):
         visit.block.values.append(group.values[:, token, :])
+
+
+def prepare_first_visits(attention: Attention) -> None:
+    """This needs nothing from the projection."""
+    for index in range(_PREPARED_AHEAD):
+        _prepare(attention, index)
 
 
 def _scaled_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scales: Any, on_vector: bool) -> None:
@@ -214,10 +241,7 @@ def _begin_cohort(attention: Attention, visit: Visit) -> Softmax:
     count = visit.stop - start
     depth = pack.keys.shape[0]
     keys = pack.keys[:, start : visit.stop]
-    if count == 1:
-        visit.block.chunks.append(Chunk([keys], 1))
-    else:
-        _add_chunk(attention, visit, keys, cohorts.first_new, cohorts.last_new, 0)
+    visit.block.chunks.append(Chunk([keys], count, visit.new_mask))
     values = sbuf((count, 1, depth), nl.bfloat16)
     scale = cohorts.cache.v_inverse[:count, :] if cohorts.cache.is_packed else 1.0
     tensor_transpose(values, [pack.values[:, start : visit.stop]], scale)
@@ -248,7 +272,7 @@ def _place_result(attention: Attention, index: int) -> None:
 
 
 def attend(attention: Attention) -> None:
-    """Fill `attention.output`. The first visit must have been through `prepare_prior`."""
+    """Fill `attention.output`. Call `prepare_first_visits` first."""
     plan = attention.cohorts.plan
     visits = attention.visits
     if plan.is_split:
@@ -262,14 +286,8 @@ def attend(attention: Attention) -> None:
                 _begin_cohort(attention, visit) if visit.index == 0 else visits[index - 1].state
             )
             unit = Unit(visit.state, visit.block, visit.index == 0, visit.index == plan.groups - 1)
-        ahead: list[Task] = [(1, _gather, attention, index + _GATHERS_AHEAD)]
-        ahead.append((1, prepare_prior, attention, index + 1))
-        run(ahead[:1] + interleave(pipeline.step(unit), ahead[1:]))
+        _gather(attention, index + _GATHERS_AHEAD)
+        run(interleave(pipeline.step(unit), [(1, _prepare, attention, index + _PREPARED_AHEAD)]))
         done = index - PIPELINE_DEPTH
         if done >= 0 and visits[done].index == plan.groups - 1:
             _place_result(attention, done)
-
-
-def find_sinks(attention: Attention) -> None:
-    for pack in attention.packs:
-        pack.negated_sinks = sinks_of_pack(attention.cohorts, pack.index)

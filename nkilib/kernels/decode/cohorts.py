@@ -9,15 +9,17 @@ from typing import Any
 import nki.language as nl
 
 from nkilib.kernels.attention import negated_sinks
-from nkilib.kernels.cache import Cache, prior_of
+from nkilib.kernels.cache import Cache
 from nkilib.kernels.decode.gather import Runs
 from nkilib.kernels.decode.plan import DecodePlan
 from nkilib.kernels.geometry import Geometry, prior_reach
 from nkilib.kernels.hardware import TILE
 from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
 from nkilib.kernels.moves import load_broadcast
-from nkilib.kernels.slots import lacks_block, rows_of
-from nkilib.kernels.tables import Places, Table, look_up_each, look_up_run
+from nkilib.kernels.slots import rows_of
+from nkilib.kernels.tables import Places, look_up_each, look_up_in_rows
+
+_MOST_ENTRIES = 2048  # past this, loading whole rows of the table costs more than gathers
 
 
 @dataclass
@@ -50,51 +52,51 @@ def priors_of(cache: Cache, sequences: nl.NkiTensor) -> nl.NkiTensor:
     return pick(cache.priors[:rows, :], sequences)
 
 
-def _runs_at(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:
-    cache = cohorts.cache
-    has_block = apply(lacks_block(cache, places), nl.equal, 0.0)
-    value_rows, key_rows, _ = rows_of(cache, places)
-    stop = combine(places.positions, nl.multiply, -1.0, nl.add, priors)
-    first = apply(stop, nl.subtract, float(prior_reach(cohorts.shape)))
-    # An entry past the prior may be stale, and name no block at all.
-    is_live = combine(stop, nl.greater, 0.0, nl.multiply, has_block)
-    value_rows = combine(value_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
-    key_rows = combine(key_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
-    return Runs(value_rows, key_rows, first, combine(stop, nl.maximum, 0.0, nl.multiply, is_live))
-
-
-def look_up_cohorts(cohorts: Cohorts) -> tuple[Places, nl.NkiTensor]:
-    """For cohorts of one group each: start to find their runs, a column per cohort."""
+def look_up(cohorts: Cohorts, first: int, stop: int) -> tuple[Places, nl.NkiTensor]:
+    """Start to find some groups' runs, a column per group. Groups count through the cohorts."""
     plan = cohorts.plan
-    rows = plan.cohort_sequences * plan.runs
-    start = cohorts.first * plan.cohort_tokens
-    sequences = quotient(
-        ramp(rows, cohorts.count, start, 0, plan.cohort_tokens), cohorts.shape.tokens
-    )
-    runs = ramp(rows, cohorts.count, 0, 1, 0)
+    cache = cohorts.cache
+    tokens = cohorts.shape.tokens
+    rows = plan.cohort_sequences * plan.group_runs
+    first += cohorts.first * plan.groups
+    stop += cohorts.first * plan.groups
+    runs = ramp(rows, stop - first, 0, 1, 0)
+    if plan.groups == 1:
+        sequences = ramp(rows, stop - first, first * plan.cohort_tokens, 0, plan.cohort_tokens)
+    else:
+        groups = ramp(rows, stop - first, first, 0, 1)
+        cohort = quotient(groups, plan.groups)
+        groups = remainder(groups, cohort, plan.groups)
+        runs = combine(groups, nl.multiply, float(plan.group_runs), nl.add, runs)
+        sequences = apply(cohort, nl.multiply, float(plan.cohort_tokens))
+    if tokens > 1:
+        sequences = quotient(sequences, tokens)
     if plan.cohort_sequences > 1:
         within = quotient(runs, plan.runs)
         runs = remainder(runs, within, plan.runs)
         sequences = combine(within, nl.multiply, 1.0, nl.add, sequences)
-    priors = priors_of(cohorts.cache, sequences)
+    priors = priors_of(cache, sequences)
     positions = combine(runs, nl.multiply, float(plan.run), nl.add, _window_start(cohorts, priors))
-    return look_up_each(cohorts.cache, sequences, positions), priors
+    lowest = first // plan.groups * plan.cohort_tokens // tokens
+    highest = (stop - 1) // plan.groups * plan.cohort_tokens // tokens
+    if plan.groups > 1 and (highest + 1 - lowest) * cache.tables.shape[1] <= _MOST_ENTRIES:
+        return look_up_in_rows(cache, sequences, positions, lowest, highest + 1), priors
+    return look_up_each(cache, sequences, positions), priors
 
 
-def runs_of_cohorts(cohorts: Cohorts, found: tuple[Places, nl.NkiTensor]) -> Runs:
-    return _runs_at(cohorts, found[0], found[1])
-
-
-def runs_of_sequence(cohorts: Cohorts, sequence: int, first_group: int, groups: int) -> Runs:
-    """For a long context: the runs of some groups of one sequence, a column per group."""
-    plan = cohorts.plan
-    prior = prior_of(cohorts.cache, sequence)
-    step = plan.group_runs * plan.run
-    offsets = ramp(TILE, groups, first_group * step, plan.run, step)
-    stop = (first_group + groups) * step
-    table = Table(cohorts.cache, sequence, _window_start(cohorts, prior), stop)
-    places = look_up_run(table, offsets, first_group * step, stop)
-    return _runs_at(cohorts, places, prior.broadcast(1, groups))
+def found_runs(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:
+    """Finish a `look_up`."""
+    cache = cohorts.cache
+    value_rows, key_rows, _ = rows_of(cache, places)
+    stop = combine(places.positions, nl.multiply, -1.0, nl.add, priors)
+    first = apply(stop, nl.subtract, float(prior_reach(cohorts.shape)))
+    # An entry past the prior may be stale, and name no block at all.
+    is_live = combine(
+        places.blocks, nl.greater_equal, 0.0, nl.multiply, apply(stop, nl.greater, 0.0)
+    )
+    value_rows = combine(value_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
+    key_rows = combine(key_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
+    return Runs(value_rows, key_rows, first, combine(stop, nl.maximum, 0.0, nl.multiply, is_live))
 
 
 def find_bounds(cohorts: Cohorts, sink: Any) -> None:

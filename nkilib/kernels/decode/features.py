@@ -16,6 +16,7 @@ from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, psum, sbuf
 from nkilib.kernels.moves import (
     add_other_cores,
+    as_bulk,
     dma_task,
     fill_task,
     load_transposed_tasks,
@@ -111,10 +112,12 @@ def _rotate(dst: nl.NkiTensor, heads: nl.NkiTensor, cos_sin: nl.NkiTensor, d_hea
 def _finish_panel(panel: Panel, _: int) -> None:
     features = panel.features
     shape = features.shape
-    sums = panel.sums
+    width, tiles, _ = panel.sums.shape
+    sums = psum(panel.sums.shape)  # an operand in PSUM doubles the rate of RoPE's products
     if features.is_split:
-        add_other_cores(sums)
-    width, tiles, _ = sums.shape
+        add_other_cores(sums, panel.sums)
+    else:
+        nisa.tensor_copy(dst=sums, src=panel.sums, engine=nisa.engine.vector)
     result = features.heads[:width, panel.first_tile : panel.first_tile + tiles, :]
     first_value = (shape.q_heads + shape.kv_heads) * shape.d_head - panel.first_tile * TILE
     rotated = min(tiles, max(0, ceil_div(first_value, TILE)))
@@ -151,7 +154,7 @@ def _panel_steps(
             piece.loads.extend(bias.loads)
             work = [fill_task(ones, 1.0)] + work
         panel.terms.append(terms)
-        steps.append((piece.loads, work))
+        steps.append((as_bulk(piece.loads), work))
     if start == 0:
         steps[0][1].append((0, _transpose_tables, features, 0))
     steps[-1][1].append((1, _finish_panel, panel, 0))
@@ -163,7 +166,7 @@ def plan_features(shape: Geometry, layer: Layer) -> tuple[Features, list[Step]]:
     tokens = shape.batch * shape.tokens
     columns = layer.qkv_weight.shape[1]
     is_split = core_count() > 1 and shape.hidden >= 2 * TILE
-    rows = own_range(shape.hidden) if is_split else (0, shape.hidden)
+    rows = own_range(shape.hidden, TILE) if is_split else (0, shape.hidden)
     pitch = ceil_div(tokens, _TOKEN_ALIGNMENT) * _TOKEN_ALIGNMENT
     inputs = sbuf((TILE, ceil_div(rows[1] - rows[0], TILE), pitch), nl.bfloat16)[:, :, :tokens]
     heads = sbuf((TILE, ceil_div(columns, TILE), tokens), nl.bfloat16)

@@ -36,7 +36,6 @@ class Group(nl.NKIObject):
     heads: Heads
     run: int
     count: int  # of runs
-    byte_tokens: Any = None  # see `byte_tokens`
     runs: Any = None
     column: int = 0  # of `runs`
     raw_keys: Any = None  # SBUF [runs, KV heads, run * d]
@@ -69,7 +68,7 @@ def _gather(group: Group, plane: nl.NkiTensor, indices: nl.NkiTensor) -> nl.NkiT
     return tile
 
 
-def gather(group: Group, _: int) -> None:
+def gather(group: Group) -> None:
     group.raw_keys = _gather(group, group.cache.keys, group.runs.key_rows)
     group.raw_values = _gather(group, group.cache.values, group.runs.value_rows)
 
@@ -100,7 +99,7 @@ def _transposed_pairs(pairs: nl.NkiTensor, dtype: Any) -> nl.NkiTensor:
         for row in range(first, stop):
             sources.append(pairs[:, row, :])
         bank = transposed_in_psum(sources)
-        nisa.tensor_copy(dst=result[:, first:stop, :], src=bank, engine=nisa.engine.vector)
+        nisa.tensor_copy(dst=result[:, first:stop, :], src=bank, engine=nisa.engine.scalar)
     return result.view(dtype).reshape_dim(2, (count, 2)).permute((0, 2, 1, 3))
 
 
@@ -118,9 +117,9 @@ def _transposed_keys(group: Group, words: nl.NkiTensor) -> nl.NkiTensor:
     return result.permute((0, 2, 1))
 
 
-def prepare(group: Group, _: int) -> None:
-    """Fill `keys` and `values`."""
-    tokens = group.byte_tokens[: group.count, :]
+def prepare(group: Group, owners: nl.NkiTensor) -> None:
+    """Fill `keys` and `values`. `owners` comes from `byte_tokens`."""
+    tokens = owners[: group.count, :]
     live = apply(
         tokens, nl.greater_equal, _column(group, group.runs.first_live), nl.multiply, 255.0
     )

@@ -6,15 +6,14 @@ once. What needs no weights (indices, gathers, the first cached keys) is done wh
 
 import nki.language as nl
 
-from nkilib.kernels.cache import describe_cache, load_priors, load_scales, wait_for_other_core
+from nkilib.kernels.cache import describe_cache, load_priors, load_scales
 from nkilib.kernels.cache_write import finish_write
 from nkilib.kernels.decode.attend import (
     attend,
     begin_gathers,
-    begin_look_up,
-    find_sinks,
+    begin_look_ups,
     plan_attention,
-    prepare_prior,
+    prepare_first_visits,
 )
 from nkilib.kernels.decode.features import plan_features
 from nkilib.kernels.decode.plan import plan_decode
@@ -22,7 +21,7 @@ from nkilib.kernels.decode.store import begin_writes, plan_writes
 from nkilib.kernels.fused import Layer
 from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import TILE, core_count, core_index
-from nkilib.kernels.moves import add_other_cores
+from nkilib.kernels.moves import add_other_cores, as_bulk
 from nkilib.kernels.streaming import Rows, block_steps, own_range
 from nkilib.kernels.tasks import prefetched, run
 
@@ -49,26 +48,25 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
         stop = min(output.shape[0], start + TILE)
         block.append(Rows(attention.output[:, :, start:stop], output[start:stop, :]))
     first, stop = own_range(shape.hidden)
-    output_steps = block_steps(block, layer.op_weight, layer.op_bias, first, stop)
+    output_steps = []
+    for step in block_steps(block, layer.op_weight, layer.op_bias, first, stop):
+        output_steps.append((as_bulk(step[0]), step[1]))
     qkv_loads, qkv_work = prefetched(steps, _QKV_PIECES_AHEAD)
     output_loads, output_work = prefetched(output_steps, _OUTPUT_PIECES_AHEAD)
 
     run(qkv_loads)
-    begin_look_up(attention)
+    begin_look_ups(attention)
     load_scales(cache)
     begin_gathers(attention)
-    find_sinks(attention)
     run(qkv_work[:-2])
-    prepare_prior(attention, 0)
     run(output_loads)
+    prepare_first_visits(attention)
+    writes = plan_writes(shape, cache)
     run(qkv_work[-2:])
     attend(attention)
     if plan.is_split:
-        add_other_cores(attention.output)
-    writes = plan_writes(shape, cache)
+        add_other_cores(attention.output, attention.output)
     begin_writes(writes, features)
-    if core_count() > 1:
-        wait_for_other_core(cache)
     for write in writes:
         finish_write(write[0], 0)
     run(output_work)

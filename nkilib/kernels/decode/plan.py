@@ -15,6 +15,7 @@ from nkilib.kernels.hardware import TILE, ceil_div, sbuf_budget, share
 MAX_TOKENS = 8
 MAX_BATCH_TOKENS = 512  # the moving size of one matmul
 _LONGEST_RUN = 16  # divides every block size
+_GROUP_OVERHEAD = 8  # its gathers and small instructions, as a length of run
 # Below this many keys in all, doing the attention on both cores beats exchanging its halves.
 _KEYS_WORTH_AN_EXCHANGE = 512
 _WORKING_BYTES = 98304  # SBUF for weights in flight and the attention pipeline
@@ -38,6 +39,13 @@ class DecodePlan(nl.NKIObject):
 def _runs(shape: Geometry, run: int) -> int:
     reach = prior_reach(shape)
     return 0 if reach == 0 else min(ceil_div(reach + run - 1, run), shape.capacity // run)
+
+
+def _cost(shape: Geometry, run: int, most_sequences: int) -> int:
+    """Every pass over a group takes time in proportion to its runs' length, plus a fixed cost."""
+    runs = max(1, _runs(shape, run))
+    sequences = max(1, min(most_sequences, TILE // runs))
+    return ceil_div(shape.batch, sequences) * ceil_div(runs, TILE) * (run + _GROUP_OVERHEAD)
 
 
 def check_decode_limits(shape: Geometry) -> None:
@@ -72,10 +80,10 @@ def plan_decode(shape: Geometry, core: int, cores: int) -> DecodePlan:
     sequences = max(1, min(shape.batch, TILE // (rows * shape.tokens)))
     if shape.batch * prior_reach(shape) > _KEYS_WORTH_AN_EXCHANGE:
         sequences = min(sequences, ceil_div(shape.batch, cores))
-    # Short runs use more partitions, which shortens every pass over the gathered keys.
     run = 2
-    while run < _LONGEST_RUN and sequences * _runs(shape, run) > TILE:
-        run *= 2
+    for longer in (4, 8, _LONGEST_RUN):
+        if _cost(shape, longer, sequences) < _cost(shape, run, sequences):
+            run = longer
     runs = _runs(shape, run)
     sequences = max(1, min(sequences, TILE // max(1, runs)))
     tokens = sequences * shape.tokens

@@ -4,7 +4,7 @@ from typing import Any
 
 from nkilib.kernels.hardware import TILE
 from nkilib.kernels.lanes import ramp
-from nkilib.kernels.masks import make_mask
+from nkilib.kernels.masks import column_numbers, make_mask
 from nkilib.kernels.prefill.state import Work
 
 
@@ -26,5 +26,6 @@ def edge_mask(work: Work, first_tile: int, width: int) -> Any:
     masks = work.sequence.masks
     name = f"{first} {last} {width}"
     if name not in masks:
-        masks[name] = make_mask(ramp(TILE, 1, first, 1, 0), ramp(TILE, 1, last, 1, 0), width)
+        firsts = ramp(TILE, 1, first, 1, 0)
+        masks[name] = make_mask(firsts, ramp(TILE, 1, last, 1, 0), 0, width, column_numbers(width))
     return masks[name]

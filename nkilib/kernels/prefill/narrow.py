@@ -8,7 +8,7 @@ from nkilib.kernels.attention import PIPELINE_DEPTH, Block, Chunk, Pipeline, Sof
 from nkilib.kernels.folding import make_fold
 from nkilib.kernels.hardware import TILE, is_gen2
 from nkilib.kernels.lanes import apply, combine, ramp
-from nkilib.kernels.masks import Mask, make_mask
+from nkilib.kernels.masks import Mask, column_numbers, make_mask
 from nkilib.kernels.prefill.edges import edge_mask, visible_columns
 from nkilib.kernels.prefill.state import (
     Sequence,
@@ -36,7 +36,7 @@ def _first_tile_mask(work: Work) -> Mask:
     first, last = visible_columns(work, -1, 2 * TILE)
     start = apply(work.sequence.prior.table.origin, nl.multiply, -1.0, nl.add, float(TILE))
     firsts = combine(start, nl.maximum, 0.0, nl.maximum, ramp(TILE, 1, first, 1, 0))
-    return make_mask(firsts, ramp(TILE, 1, last, 1, 0), 2 * TILE)
+    return make_mask(firsts, ramp(TILE, 1, last, 1, 0), 0, 2 * TILE, column_numbers(2 * TILE))
 
 
 def publish_narrow(work: Work, _: int) -> None:
