@@ -40,7 +40,7 @@ _HALF = TILE // 2
 
 @dataclass
 class Chunk(nl.NKIObject):
-    """Keys whose scores fill at most one PSUM bank."""
+    """Keys whose scores leave PSUM together. No part straddles a bank."""
 
     parts: list[nl.NkiTensor]  # SBUF [d, keys...]; 64-wide heads are in both halves of the array
     width: int
@@ -141,8 +141,8 @@ def _score(unit: Unit, step: int) -> None:
         start += earlier.width
     first = 2 * pair
     stop = min(first + 2, heads)
-    # A bank each: two halves of the array that run together cannot write to the same one.
-    sums = psum((rows, stop - first, BANK))
+    # Whole banks each: two halves of the array that run together cannot write to the same one.
+    sums = psum((rows, stop - first, ceil_div(chunk.width, BANK) * BANK))
     column = 0
     for part in chunk.parts:
         width = part.size // part.shape[0]

@@ -8,7 +8,7 @@ import nki.language as nl
 
 from nkilib.kernels.cache import Cache
 from nkilib.kernels.hardware import TILE, ceil_div, sbuf
-from nkilib.kernels.lanes import apply, combine, pick, quotient
+from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp
 from nkilib.kernels.moves import converted, load_broadcast
 
 _ENTRIES_AHEAD = 320  # loaded at once, so that one DMA serves a whole call of usual length
@@ -77,34 +77,75 @@ def look_up_run(table: Table, offsets: nl.NkiTensor, start: int, stop: int) -> P
     return Places(positions, logical, pick(table.entries, columns))
 
 
-def _entry_numbers(cache: Cache, sequences: nl.NkiTensor, logical: nl.NkiTensor) -> nl.NkiTensor:
-    width = cache.tables.shape[1]
-    inside = apply(logical, nl.maximum, 0.0, nl.minimum, float(width - 1))
-    return combine(sequences, nl.multiply, float(width), nl.add, inside)
+def _gather_entries(cache: Cache, dst: nl.NkiTensor, numbers: nl.NkiTensor) -> None:
+    """Fill each partition of `dst` with consecutive entries, from its own number on."""
+    rows, count = dst.shape
+    flat = cache.tables.reshape((cache.tables.size, 1))
+    nisa.dma_copy(
+        dst=dst, src=flat.ap([[1, rows], [1, count]], vector_offset=numbers, indirect_dim=0)
+    )
 
 
 def look_up_each(cache: Cache, sequences: nl.NkiTensor, positions: nl.NkiTensor) -> Places:
     """Place [P, n] positions in the sequences that a like tile names, by one gather per column."""
-    rows, columns = positions.shape
+    width = cache.tables.shape[1]
     logical = quotient(positions, cache.block_size)
-    last = float(cache.tables.size - 1)
-    entries = apply(_entry_numbers(cache, sequences, logical), nl.minimum, last, dtype=nl.uint32)
-    flat = cache.tables.reshape((cache.tables.size, 1))
-    blocks = sbuf((rows, columns), nl.int32)
-    for column in range(columns):
-        indices = entries[:, column : column + 1]
-        source = flat.ap([[1, rows], [1, 1]], vector_offset=indices, indirect_dim=0)
-        nisa.dma_copy(dst=blocks[:, column : column + 1], src=source)
+    inside = apply(logical, nl.maximum, 0.0, nl.minimum, float(width - 1))
+    numbers = combine(sequences, nl.multiply, float(width), nl.add, inside)
+    numbers = apply(numbers, nl.minimum, float(cache.tables.size - 1), dtype=nl.uint32)
+    blocks = sbuf(positions.shape, nl.int32)
+    for column in range(positions.shape[1]):
+        _gather_entries(cache, blocks[:, column : column + 1], numbers[:, column : column + 1])
     return Places(positions, logical, blocks)
 
 
-def look_up_in_rows(
-    cache: Cache, sequences: nl.NkiTensor, positions: nl.NkiTensor, first: int, stop: int
+@dataclass
+class Excerpts(nl.NKIObject):
+    """The same number of consecutive entries from each of some sequences' tables."""
+
+    cache: Cache
+    first: int  # sequence
+    count: int  # entries of each
+    entries: nl.NkiTensor  # SBUF [128, sequences * count], the same in every partition
+
+
+def _excerpt_start(cache: Cache, count: int, origins: nl.NkiTensor) -> nl.NkiTensor:
+    return apply(
+        quotient(origins, cache.block_size), nl.minimum, float(cache.tables.shape[1] - count)
+    )
+
+
+def load_whole_rows(cache: Cache, first: int, stop: int) -> Excerpts:
+    width = cache.tables.shape[1]
+    entries = load_broadcast(cache.tables, first * width, (stop - first) * width, TILE)
+    return Excerpts(cache, first, width, entries)
+
+
+def load_excerpts(cache: Cache, first: int, origins: nl.NkiTensor, count: int) -> Excerpts:
+    """Load `count` entries of consecutive sequences, each from a position in [sequences, 1] on."""
+    width = cache.tables.shape[1]
+    sequences = origins.shape[0]
+    rows = ramp(sequences, 1, first * width, width, 0)
+    numbers = apply(_excerpt_start(cache, count, origins), nl.add, rows, dtype=nl.uint32)
+    gathered = sbuf((sequences, count), nl.int32)
+    _gather_entries(cache, gathered, numbers)
+    # Only a load from HBM can repeat a row in every partition.
+    scratch = nl.ndarray(gathered.shape, dtype=nl.int32, buffer=nl.private_hbm)
+    nisa.dma_copy(dst=scratch, src=gathered)
+    return Excerpts(cache, first, count, load_broadcast(scratch, 0, sequences * count, TILE))
+
+
+def look_up_excerpts(
+    excerpts: Excerpts, sequences: nl.NkiTensor, origins: nl.NkiTensor, positions: nl.NkiTensor
 ) -> Places:
-    """As `look_up_each` for the sequences first:stop, by loading their whole rows of the table."""
-    start = first * cache.tables.shape[1]
-    count = (stop - first) * cache.tables.shape[1]
-    entries = load_broadcast(cache.tables, start, count, positions.shape[0])
+    """As `look_up_each`, without a DMA. `origins` has the excerpt's origin for each position."""
+    cache = excerpts.cache
     logical = quotient(positions, cache.block_size)
-    numbers = apply(_entry_numbers(cache, sequences, logical), nl.subtract, float(start))
-    return Places(positions, logical, pick(entries, numbers))
+    numbers = combine(sequences, nl.multiply, float(excerpts.count), nl.add, logical)
+    if excerpts.count < cache.tables.shape[1]:
+        numbers = combine(
+            _excerpt_start(cache, excerpts.count, origins), nl.multiply, -1.0, nl.add, numbers
+        )
+    if excerpts.first > 0:
+        numbers = apply(numbers, nl.subtract, float(excerpts.first * excerpts.count))
+    return Places(positions, logical, pick(excerpts.entries[: positions.shape[0], :], numbers))

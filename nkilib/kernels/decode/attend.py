@@ -24,7 +24,7 @@ from nkilib.kernels.decode.features import Features, head_runs, stacked_heads
 from nkilib.kernels.decode.gather import Group, byte_tokens, gather, prepare
 from nkilib.kernels.decode.plan import DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, group_size
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, sbuf, share
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, sbuf
 from nkilib.kernels.lanes import apply
 from nkilib.kernels.masks import Mask, column_numbers, make_mask, part_of
 from nkilib.kernels.moves import engine_copy, tensor_transpose, transposed_in_psum
@@ -151,7 +151,7 @@ def _gather(attention: Attention, index: int) -> None:
 
 
 def begin_gathers(attention: Attention) -> None:
-    for index in range(_GATHERS_AHEAD):
+    for index in range(_PREPARED_AHEAD):
         _gather(attention, index)
     for pack in attention.packs:
         pack.negated_sinks = sinks_of_pack(attention.cohorts, pack.index)
@@ -181,13 +181,15 @@ def _prepare(attention: Attention, index: int) -> None:
     start = visit.index * cohorts.plan.group_runs * group.run
     width = group.count * group.run
     mask = _mask(attention, visit, cohorts.first_prior, cohorts.last_prior, start, width)
-    chunks = ceil_div(width, BANK)
-    for chunk in range(chunks):
-        first, stop = share(group.count, chunk, chunks)
-        part = part_of(mask, first * group.run, stop * group.run)
-        visit.block.chunks.append(
-            Chunk([group.keys[:, first:stop]], (stop - first) * group.run, part)
+    per_bank = BANK // group.run
+    for first in range(0, group.count, 2 * per_bank):
+        stop = min(group.count, first + 2 * per_bank)
+        chunk = Chunk(
+            [], (stop - first) * group.run, part_of(mask, first * group.run, stop * group.run)
         )
+        for bank in range(first, stop, per_bank):
+            chunk.parts.append(group.keys[:, bank : min(stop, bank + per_bank)])
+        visit.block.chunks.append(chunk)
     visit.block.stripes.append(Stripe(group.count, group.run))
     for token in range(group.run):
         visit.block.values.append(group.values[:, token, :])
@@ -214,7 +216,7 @@ def _arrange_pack(attention: Attention, pack: Pack) -> None:
     tokens = features.heads.shape[2]
     queries = sbuf((count * d_head, tokens, count, group), nl.bfloat16)
     if count > 1:
-        nisa.memset(dst=queries, value=0.0, engine=nisa.engine.gpsimd)
+        nisa.memset(dst=queries, value=0.0, engine=nisa.engine.vector)
     for head in range(count):
         for heads in head_runs(features.heads, d_head, pack.heads.first_q + head * group, group):
             dst = queries[head * d_head : (head + 1) * d_head, :, head, heads[1] :: TILE // d_head]
@@ -277,6 +279,8 @@ def attend(attention: Attention) -> None:
     visits = attention.visits
     if plan.is_split:
         nisa.memset(dst=attention.output, value=0.0, engine=nisa.engine.vector)
+    for index in range(_PREPARED_AHEAD, _GATHERS_AHEAD):
+        _gather(attention, index)
     pipeline = Pipeline()
     for index in range(len(visits) + PIPELINE_DEPTH):
         unit = None

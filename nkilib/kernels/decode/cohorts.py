@@ -13,13 +13,20 @@ from nkilib.kernels.cache import Cache
 from nkilib.kernels.decode.gather import Runs
 from nkilib.kernels.decode.plan import DecodePlan
 from nkilib.kernels.geometry import Geometry, prior_reach
-from nkilib.kernels.hardware import TILE
+from nkilib.kernels.hardware import TILE, ceil_div
 from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
 from nkilib.kernels.moves import load_broadcast
 from nkilib.kernels.slots import rows_of
-from nkilib.kernels.tables import Places, look_up_each, look_up_in_rows
+from nkilib.kernels.tables import (
+    Places,
+    load_excerpts,
+    load_whole_rows,
+    look_up_each,
+    look_up_excerpts,
+)
 
-_MOST_ENTRIES = 2048  # past this, loading whole rows of the table costs more than gathers
+_MOST_ENTRIES = 2048  # past this, loading them into every partition costs more than gathers
+_GATHERS_PER_EXCERPT = 2  # what its three DMAs cost
 
 
 @dataclass
@@ -52,6 +59,24 @@ def priors_of(cache: Cache, sequences: nl.NkiTensor) -> nl.NkiTensor:
     return pick(cache.priors[:rows, :], sequences)
 
 
+def _load_excerpts(cohorts: Cohorts, first_group: int, stop_group: int) -> Any:
+    """The table entries that some groups need; None if a gather for each group costs less."""
+    plan = cohorts.plan
+    shape = cohorts.shape
+    cache = cohorts.cache
+    first = first_group // plan.groups * plan.cohort_tokens // shape.tokens
+    stop = ceil_div(ceil_div(stop_group, plan.groups) * plan.cohort_tokens, shape.tokens)
+    stop = min(shape.batch, stop)
+    width = cache.tables.shape[1]
+    count = min(width, ceil_div((plan.runs - 1) * plan.run, cache.block_size) + 1)
+    if stop_group - first_group <= _GATHERS_PER_EXCERPT or (stop - first) * count > _MOST_ENTRIES:
+        return None
+    if count == width:
+        return load_whole_rows(cache, first, stop)
+    priors = priors_of(cache, ramp(stop - first, 1, first, 1, 0))
+    return load_excerpts(cache, first, _window_start(cohorts, priors), count)
+
+
 def look_up(cohorts: Cohorts, first: int, stop: int) -> tuple[Places, nl.NkiTensor]:
     """Start to find some groups' runs, a column per group. Groups count through the cohorts."""
     plan = cohorts.plan
@@ -60,6 +85,7 @@ def look_up(cohorts: Cohorts, first: int, stop: int) -> tuple[Places, nl.NkiTens
     rows = plan.cohort_sequences * plan.group_runs
     first += cohorts.first * plan.groups
     stop += cohorts.first * plan.groups
+    excerpts = _load_excerpts(cohorts, first, stop)
     runs = ramp(rows, stop - first, 0, 1, 0)
     if plan.groups == 1:
         sequences = ramp(rows, stop - first, first * plan.cohort_tokens, 0, plan.cohort_tokens)
@@ -76,12 +102,11 @@ def look_up(cohorts: Cohorts, first: int, stop: int) -> tuple[Places, nl.NkiTens
         runs = remainder(runs, within, plan.runs)
         sequences = combine(within, nl.multiply, 1.0, nl.add, sequences)
     priors = priors_of(cache, sequences)
-    positions = combine(runs, nl.multiply, float(plan.run), nl.add, _window_start(cohorts, priors))
-    lowest = first // plan.groups * plan.cohort_tokens // tokens
-    highest = (stop - 1) // plan.groups * plan.cohort_tokens // tokens
-    if plan.groups > 1 and (highest + 1 - lowest) * cache.tables.shape[1] <= _MOST_ENTRIES:
-        return look_up_in_rows(cache, sequences, positions, lowest, highest + 1), priors
-    return look_up_each(cache, sequences, positions), priors
+    origins = _window_start(cohorts, priors)
+    positions = combine(runs, nl.multiply, float(plan.run), nl.add, origins)
+    if excerpts == None:
+        return look_up_each(cache, sequences, positions), priors
+    return look_up_excerpts(excerpts, sequences, origins, positions), priors
 
 
 def found_runs(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:

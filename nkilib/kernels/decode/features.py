@@ -139,7 +139,9 @@ def _panel_steps(
     panel = Panel(features, start // TILE, sums, [])
     steps: list[Step] = []
     used = 0
-    for span in piece_bounds(rows[0], rows[1], SLICES_PER_LOAD):
+    # The last piece is short, as everything waits for its matmuls.
+    last = max(rows[0], (rows[1] - 1) // TILE * TILE)
+    for span in piece_bounds(rows[0], last, SLICES_PER_LOAD) + [(last, rows[1])]:
         piece = weight_piece(layer.qkv_weight, span[0], span[1], [(start, stop)])
         terms = []
         for weights in piece.slices:

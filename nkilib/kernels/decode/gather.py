@@ -126,8 +126,11 @@ def prepare(group: Group, owners: nl.NkiTensor) -> None:
     live = combine(
         tokens, nl.less, _column(group, group.runs.stop_live), nl.multiply, live, nl.uint8
     )
-    masks = live.view(nl.int32)
+    # An operand in PSUM doubles the Vector engine's rate.
+    masks = nl.ndarray((group.count, live.shape[1] // _WORD_BYTES), dtype=nl.int32, buffer=nl.psum)
+    nisa.tensor_copy(dst=masks, src=live.view(nl.int32), engine=nisa.engine.vector)
     value_mask = masks[:, : group.run]
     key_mask = masks[:, group.run :] if group.cache.is_packed else value_mask
-    group.keys = _transposed_keys(group, _cleaned(group.raw_keys, key_mask))
+    keys = _cleaned(group.raw_keys, key_mask)
     group.values = _cleaned(group.raw_values, value_mask).view(matmul_dtype(group.raw_values.dtype))
+    group.keys = _transposed_keys(group, keys)

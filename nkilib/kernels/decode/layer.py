@@ -61,9 +61,13 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     run(qkv_work[:-2])
     run(output_loads)
     prepare_first_visits(attention)
-    writes = plan_writes(shape, cache)
+    # Finding the slots is free while the weights arrive, unless there are many keys to prepare.
+    is_short = len(attention.visits) == 1
+    writes = plan_writes(shape, cache) if is_short else []
     run(qkv_work[-2:])
     attend(attention)
+    if not is_short:
+        writes = plan_writes(shape, cache)
     if plan.is_split:
         add_other_cores(attention.output, attention.output)
     begin_writes(writes, features)
