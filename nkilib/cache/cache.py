@@ -12,6 +12,7 @@ from nkilib.cache.errors import (
     SlotError,
     SpecError,
     WindowError,
+    is_integer,
     whole_number,
 )
 from nkilib.cache.pool import BlockUsage
@@ -284,7 +285,7 @@ class KVCache:
             raise SpecError("kind", problem, 0)
 
     def _admitted(self, slot: Any) -> Sequence:
-        if not _is_integer(slot) or slot not in self._sequences:
+        if not is_integer(slot) or slot not in self._sequences:
             raise SlotError("slot", f"{slot!r} is unknown or retired; use one that admit() gave")
         return self._sequences[slot]
 
@@ -309,13 +310,9 @@ class KVCache:
         """A cache of cross-attention rows alone borrows the slot numbers of its decoder's."""
         if not self._is_cross_only:
             return self._admitted(slot).slot
-        if not _is_integer(slot) or not 0 <= slot < self.config.max_seqs:
+        if not is_integer(slot) or not 0 <= slot < self.config.max_seqs:
             raise SlotError("slot", f"is {slot!r}; use 0 to {self.config.max_seqs - 1}")
         return int(slot)
-
-
-def _is_integer(value: Any) -> bool:
-    return type(value) is int or isinstance(value, np.integer)
 
 
 def _tokens_for(stored: Stored, layer: int, k: Any, v: Any) -> tuple[np.ndarray, np.ndarray]:

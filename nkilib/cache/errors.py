@@ -1,7 +1,8 @@
 """What the cache raises when it refuses a call. A refused call changes nothing."""
 
-import operator
 from typing import Any
+
+import numpy as np
 
 from nkilib.errors import ConfigError, NkilibError
 
@@ -40,11 +41,13 @@ class WindowError(LengthError):
     """The call needs tokens that a sliding window has dropped, or would drop at once."""
 
 
+def is_integer(value: Any) -> bool:
+    """A bool is not."""
+    return type(value) is int or isinstance(value, np.integer)
+
+
 def whole_number(field: str, value: Any, least: int, layer: int | None = None) -> int:
     """Return `value` as an int, or refuse it."""
-    try:
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
-    except TypeError:
-        pass
+    if is_integer(value) and value >= least:
+        return int(value)
     raise SpecError(field, f"is {value!r}; it must be an integer of at least {least}", layer)

@@ -19,7 +19,7 @@ class Piece(NamedTuple):
     stop: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # not frozen: that would double the cost of making one per layer
 class LayerView:
     """The cache's share of one layer's kernel arguments. Rows follow the order of the step."""
 

@@ -1,6 +1,7 @@
 """The attention layer: pads a step's tokens into kernel calls, and gathers what they return."""
 
 import math
+from collections.abc import Iterator
 from itertools import accumulate
 from numbers import Real
 from typing import Any, NamedTuple
@@ -82,8 +83,8 @@ class AttentionLayer:
         ]
         place, dtype = Place.of(hidden), dtype_name(hidden.dtype)
         output = place.zeros(tuple(inputs.rows.shape), dtype)
-        for call in plan_calls(view.step.counts, self.buckets, lambda c: self._fits(c, view)):
-            result = self._launch(call, view, inputs, *waves)
+        calls = plan_calls(view.step.counts, self.buckets, lambda call: self._fits(call, view))
+        for call, result in self._run(calls, view, (inputs, *waves)):
             if is_torch(result) and not is_torch(hidden):
                 result = on_host(result)
             elif is_torch(hidden) and not is_torch(result):
@@ -136,6 +137,22 @@ class AttentionLayer:
             return False
         return True
 
+    def _run(
+        self, calls: list[Call], view: LayerView, inputs: tuple[_Tokens, ...]
+    ) -> Iterator[tuple[Call, Any]]:
+        """Only the kernel knows the chip's largest batch, and it refuses before it writes."""
+        for call in calls:
+            try:
+                result = self._launch(call, view, *inputs)
+            except AssertionError as refusal:
+                if call.batch == 1:
+                    problem = f"refused the call: {refusal}"
+                    raise SpecError("kernel", problem, view.layer) from refusal
+            else:
+                yield call, result
+                continue
+            yield from self._run(call.halves(), view, inputs)
+
     def _launch(
         self, call: Call, view: LayerView, inputs: _Tokens, cos: _Tokens, sin: _Tokens
     ) -> Any:
@@ -144,32 +161,29 @@ class AttentionLayer:
         sink = weights.sink
         if sink is not None and call.batch > 1:
             sink = sink[[0] * call.batch]
-        try:
-            return self.launcher(
-                swa_fused_tkg if call.is_decode else swa_fused_cte,
-                hidden_states=inputs.padded(call, "bfloat16"),
-                qkv_weight=weights.qkv_weight,
-                op_weight=weights.op_weight,
-                k_cache=view.k_cache,
-                v_cache=view.v_cache,
-                block_tables=tables,
-                cos_cache=cos.padded(call, "float32"),
-                sin_cache=sin.padded(call, "float32"),
-                sink=sink,
-                prior_tokens=priors,
-                qkv_bias=weights.qkv_bias,
-                op_bias=weights.op_bias,
-                scale=self.scale,
-                sliding_window=_sliding_window(view, tables),
-                block_size=view.block_size,
-                num_q_heads=weights.num_q_heads,
-                num_kv_heads=weights.num_kv_heads,
-                d_head=weights.d_head,
-                k_scale=view.k_scale,
-                v_scale=view.v_scale,
-            )[0]
-        except AssertionError as refusal:
-            raise SpecError("kernel", f"refused the call: {refusal}", view.layer) from refusal
+        return self.launcher(
+            swa_fused_tkg if call.is_decode else swa_fused_cte,
+            hidden_states=inputs.padded(call, "bfloat16"),
+            qkv_weight=weights.qkv_weight,
+            op_weight=weights.op_weight,
+            k_cache=view.k_cache,
+            v_cache=view.v_cache,
+            block_tables=tables,
+            cos_cache=cos.padded(call, "float32"),
+            sin_cache=sin.padded(call, "float32"),
+            sink=sink,
+            prior_tokens=priors,
+            qkv_bias=weights.qkv_bias,
+            op_bias=weights.op_bias,
+            scale=self.scale,
+            sliding_window=_sliding_window(view, tables),
+            block_size=view.block_size,
+            num_q_heads=weights.num_q_heads,
+            num_kv_heads=weights.num_kv_heads,
+            d_head=weights.d_head,
+            k_scale=view.k_scale,
+            v_scale=view.v_scale,
+        )[0]
 
 
 def _sliding_window(view: LayerView, tables: Any) -> int:

@@ -19,6 +19,11 @@ class Call(NamedTuple):
     tokens: int
     is_decode: bool
 
+    def halves(self) -> list["Call"]:
+        half = self.batch // 2
+        groups = (self.pieces[:half], self.pieces[half:])
+        return [self._replace(pieces=group, batch=half) for group in groups if group]
+
 
 @dataclass(frozen=True)
 class Buckets:
@@ -26,8 +31,7 @@ class Buckets:
 
     Attributes:
         max_prefill_tokens: Longer prompts are cut into chunks. A power of two from 128 up.
-        max_decode_tokens: Batch x tokens of one decode call. A power of two from 8 to 512; the
-            default fits SBUF for the widest models, and narrower ones can take more.
+        max_decode_tokens: Batch x tokens of one decode call. A power of two from 8 to 512.
     """
 
     max_prefill_tokens: int = 2048

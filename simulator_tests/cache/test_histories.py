@@ -45,7 +45,9 @@ STACKS = [
     [FULL, SLIDING, HYBRID],
     [FULL, KVLayerSpec(layout=Layout.Continuous)],
 ]
-TOKENS = st.lists(st.integers(0, 1), max_size=14)
+TOKENS = st.lists(st.integers(0, 1), max_size=3) | st.lists(
+    st.integers(0, 1), min_size=9, max_size=14
+)
 has_requests = precondition(lambda self: self.stored)
 
 
@@ -71,8 +73,8 @@ class Histories(RuleBasedStateMachine):
     def pick(self, data):
         return data.draw(st.sampled_from(sorted(self.stored)))
 
-    @rule(data=st.data(), suffix=TOKENS, cut=st.sampled_from([0, 0, 0, 1, 5]))
-    def admit(self, data, suffix, cut):
+    @rule(data=st.data(), suffix=TOKENS, cut=st.sampled_from([0, 0, 1, 5]), prefills=st.booleans())
+    def admit(self, data, suffix, cut, prefills):
         earlier = data.draw(st.sampled_from([*self.finished[-2:], *self.stored.values()]))
         prompt = (earlier[: len(earlier) - cut] + suffix)[:LONGEST]
         if len(self.stored) == SLOTS:
@@ -82,6 +84,8 @@ class Histories(RuleBasedStateMachine):
         slot, cached = self.cache.admit(prompt)
         assert slot not in self.stored and cached < max(1, len(prompt))
         self.stored[slot], self.waiting[slot] = prompt[:cached], prompt[cached:]
+        if prefills:
+            self.store(slot, len(prompt) - cached)
 
     @has_requests
     @rule(data=st.data(), padding=st.integers(0, 9), fails=st.sampled_from([False] * 5 + [True]))
@@ -146,8 +150,10 @@ class Histories(RuleBasedStateMachine):
     @has_requests
     @rule(data=st.data(), count=st.integers(1, 6))
     def update(self, data, count):
-        slot = self.pick(data)
-        if self.refusal({slot: count}):
+        self.store(self.pick(data), count)
+
+    def store(self, slot, count):
+        if not count or self.refusal({slot: count}):
             return
         tokens = self.extended(slot, count)
         append(self.cache, slot, fingerprints(tokens)[-count:])
@@ -181,7 +187,11 @@ class Histories(RuleBasedStateMachine):
         except PoolExhaustedError:
             assert len(self.owners()) == BLOCKS  # none is left to copy a shared block into
         else:
-            self.stored[slot], self.waiting[slot] = self.stored[slot][:-count], []
+            dropped = self.stored[slot][-count:]
+            self.finished.append(self.stored[slot])  # a later prompt may ask for what was dropped
+            self.stored[slot] = self.stored[slot][:-count]
+            self.waiting[slot] = [1 - token for token in dropped]
+            self.store(slot, data.draw(st.integers(0, count)))
 
     @has_requests
     @rule(data=st.data(), names_tokens=st.booleans())
@@ -209,7 +219,8 @@ class Histories(RuleBasedStateMachine):
             for column, block in enumerate(pages.beyond(slot, 0), 1):
                 prefix = tokens[: column * BLOCK]
                 assert prefixes.setdefault(block, prefix) == prefix
-                assert owners[block] == 1 or len(prefix) == column * BLOCK
+                is_private = owners[block] == 1 and block not in pages.pool._keys
+                assert is_private or len(prefix) == column * BLOCK
 
     @invariant()
     def each_request_reads_its_own_tokens(self):

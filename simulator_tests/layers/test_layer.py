@@ -39,12 +39,13 @@ def make(window=0, **changes):
     return KVCache.make(dataclasses.replace(config, **changes), [KVLayerSpec(window=window)])
 
 
-def dry_run(calls):
+def dry_run(calls, largest_batch=128):
     """A launcher that notes each call's kernel, [batch, tokens], capacity and window."""
 
     class DryRun(Launcher):
         def __call__(self, kernel, /, **arguments):
             hidden = arguments["hidden_states"]
+            assert len(hidden) <= largest_batch, "past the limit"
             capacity = arguments["block_tables"].shape[1] * arguments["block_size"]
             name, window = kernel.__name__[-3:], arguments["sliding_window"]
             calls.append((name, *hidden.shape[:2], capacity, window))
@@ -118,6 +119,14 @@ def test_short_sequences_decode_together_and_long_ones_are_chunked():
     assert [call[:3] for call in calls] == [
         ("tkg", 4, 4), ("tkg", 1, 4), ("cte", 1, 256), ("cte", 1, 128), ("cte", 1, 128),
     ]  # fmt: skip
+
+
+def test_a_batch_that_the_kernel_refuses_is_halved():
+    calls, cache = [], make(max_seqs=8)
+    layer = AttentionLayer(WEIGHTS, backend=dry_run(calls, largest_batch=2))
+    hidden = {cache.admit()[0]: embed([token]) for token in range(5)}
+    assert (run(cache, layer, hidden) == embed(range(5))).all()
+    assert [call[:3] for call in calls] == [("tkg", 2, 1)] * 3
 
 
 def test_the_longest_context_is_cut_to_the_kernels_limits():
