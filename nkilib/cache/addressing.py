@@ -1,6 +1,7 @@
 """Which block holds a slot's position. Rows that agree on that share one of these objects."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,16 +84,19 @@ class Pages(Addressing):
         tables[:, fewest:most][np.arange(fewest, most) >= columns[:, None]] = -1
         return tables
 
-    def missing(self, slot: int, length: int) -> int:
-        return max(0, blocks_for(length, self.block_size) - self.held[slot])
+    def missing(self, lengths: Mapping[int, int]) -> dict[int, int]:
+        """The blocks that each slot lacks for its length. Most decode steps need none."""
+        size, held = self.block_size, self.held
+        return {s: blocks_for(n, size) - held[s] for s, n in lengths.items() if n > held[s] * size}
 
     def append(self, slot: int, block: int) -> None:
         self._table[slot, self.held[slot]] = block
         self.held[slot] += 1
 
-    def grow(self, slot: int, length: int) -> None:
-        for _ in range(self.missing(slot, length)):
-            self.append(slot, self.pool.take())
+    def grow(self, lengths: Mapping[int, int]) -> None:
+        for slot, count in self.missing(lengths).items():
+            for _ in range(count):
+                self.append(slot, self.pool.take())
 
     def beyond(self, slot: int, length: int) -> list[int]:
         """The slot's blocks that hold nothing before `length`."""

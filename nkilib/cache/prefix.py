@@ -64,7 +64,7 @@ class PrefixCache:
             for block in blocks[: length // size]:
                 self._pages.pool.share(block)
                 self._pages.append(sequence.slot, block)
-            self._pages.grow(sequence.slot, length)
+            self._pages.grow({sequence.slot: length})
         if snapshot:
             self._snapshots.remove(snapshot)
             self._snapshots.append(snapshot)

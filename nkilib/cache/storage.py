@@ -152,7 +152,7 @@ class Storage:
         """Refuse unless each slot can grow to its length."""
         self.check_length(max(lengths.values()), layer)
         if pages := self.pages:
-            self._check_blocks(pages, sum(map(pages.missing, lengths, lengths.values())))
+            self._check_blocks(pages, sum(pages.missing(lengths).values()))
 
     def _check_blocks(self, pages: Pages, needed: int) -> None:
         if needed > pages.pool.available:
@@ -173,8 +173,7 @@ class Storage:
                     plane.tensor = tensor
                 strips.block_size = depth
         if self.pages:
-            for slot, length in lengths.items():
-                self.pages.grow(slot, length)
+            self.pages.grow(lengths)
 
     def release(self, slot: int, length: int) -> None:
         """Return the slot's blocks past `length` to the pool."""
