@@ -45,7 +45,7 @@ from nkilib.kernels.linear.tiling import (
     slices_per_piece,
 )
 from nkilib.kernels.projection import Terms, add_terms, piece_bounds
-from nkilib.kernels.tasks import Task, interleave, run
+from nkilib.kernels.tasks import Task, interleave, pause, run
 
 Step = tuple[list[Task], list[Task]]  # the loads of one piece of weights, and the work they feed
 
@@ -233,16 +233,16 @@ def _blocks(tokens: Span, tiling: Tiling) -> list[Span]:
     return blocks
 
 
-def _project_share(
+def _share_tasks(
     output: nl.NkiTensor,
     inputs: Inputs,
     matrix: Matrix,
     epilogue: Epilogue,
     tokens: Span,
     columns: Span,
-) -> None:
+) -> list[Task]:
     if tokens[0] == tokens[1] or columns[0] == columns[1]:
-        return
+        return []
     tiling = plan_tiling(inputs, matrix, epilogue, tokens[1] - tokens[0])
     width = panel_width(matrix, tiling.tiles)
     pieces: list[Piece] = []
@@ -267,18 +267,22 @@ def _project_share(
                 is_loaded = True
             pieces.extend(panel)
     opening, rest = prefetched(_steps(pieces), PIECES_AHEAD)
-    run(opening + rest)
+    return opening + rest
 
 
 def project(output: nl.NkiTensor, inputs: Inputs, matrix: Matrix, epilogue: Epilogue) -> None:
     """This core's share of output = epilogue(inputs @ matrix), with `output` in HBM."""
     tokens, columns = output.shape
     if tokens > BANKS_PER_PANEL * TILE or (tokens > TILE and columns <= BANK):
-        _project_share(output, inputs, matrix, epilogue, own_range(tokens), (0, columns))
+        tasks = _share_tasks(output, inputs, matrix, epilogue, own_range(tokens), (0, columns))
     else:
         # One block of tokens: split the columns instead, so that each weight is read once.
         own = own_range(columns, PACKED_PANEL if matrix.layout == "packed" else 32)
-        _project_share(output, inputs, matrix, epilogue, (0, tokens), own)
+        tasks = _share_tasks(output, inputs, matrix, epilogue, (0, tokens), own)
+    # A task is dropped once it has run, or a simulator would keep every tile's bytes to the end.
+    for index in range(len(tasks)):
+        run([tasks[index]])
+        tasks[index] = pause(0)
 
 
 def project_on_all_cores(

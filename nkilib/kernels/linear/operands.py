@@ -108,12 +108,12 @@ def _packed_rows(weight: nl.NkiTensor, rows: Span, columns: Span) -> nl.NkiTenso
 
 
 def _widen(work: tuple[nl.NkiTensor, nl.NkiTensor], _: int) -> None:
-    """Either engine alone would be slower than the DMA, so each takes half of the columns."""
+    """Either engine alone would be slower than the DMA, so they share the columns by speed."""
     dst, src = work
-    half = src.shape[2] // 2
-    if half > 0:
-        nisa.tensor_copy(dst=dst[:, :, :half], src=src[:, :, :half], engine=nisa.engine.vector)
-    scalar_copy(dst[:, :, half:], src[:, :, half:])
+    cut = src.shape[2] * 2 // 5
+    if cut > 0:
+        nisa.tensor_copy(dst=dst[:, :, :cut], src=src[:, :, :cut], engine=nisa.engine.vector)
+    scalar_copy(dst[:, :, cut:], src[:, :, cut:])
 
 
 def load_weights(matrix: Matrix, rows: Span, columns: Span) -> Arrival:
