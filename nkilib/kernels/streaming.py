@@ -45,9 +45,7 @@ from nkilib.kernels.linear.tiling import (
     slices_per_piece,
 )
 from nkilib.kernels.projection import Terms, add_terms, piece_bounds
-from nkilib.kernels.tasks import Task, interleave, pause, run
-
-Step = tuple[list[Task], list[Task]]  # the loads of one piece of weights, and the work they feed
+from nkilib.kernels.tasks import Step, Task, interleave, pause, prefetched, run
 
 
 @dataclass
@@ -174,19 +172,6 @@ def block_steps(
         columns = (first, min(stop, first + width))
         pieces.extend(_panel_pieces(resident, matrix, Epilogue(bias), columns, columns[1] == stop))
     return _steps(pieces)
-
-
-def prefetched(steps: list[Step], ahead: int) -> tuple[list[Task], list[Task]]:
-    """Order steps so that loads run `ahead` steps early. Returns the first loads, and the rest."""
-    opening = []
-    for step in steps[:ahead]:
-        opening.extend(step[0])
-    rest = []
-    for index in range(len(steps)):
-        if index + ahead < len(steps):
-            rest.extend(steps[index + ahead][0])
-        rest.extend(steps[index][1])
-    return opening, rest
 
 
 def _plan_block(output: nl.NkiTensor, inputs: Inputs, tokens: Span, stretch: int) -> Block:
