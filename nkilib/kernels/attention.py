@@ -103,6 +103,11 @@ def negated_sinks(sinks: Any, rows: int, heads: int) -> nl.NkiTensor:
     return result
 
 
+def load_exp_table(anything: nl.NkiTensor) -> None:
+    """The Scalar engine's first exp takes over a microsecond more. Spend that while it is idle."""
+    nisa.activation(dst=sbuf((1, 1), nl.float32), op=nl.exp, data=anything[:1, :1], scale=0.0)
+
+
 def _key_count(block: Block) -> int:
     count = 0
     for chunk in block.chunks:

@@ -64,7 +64,7 @@ def _quantize(dst: nl.NkiTensor, src: nl.NkiTensor, inverse_scale: nl.NkiTensor)
     )
 
 
-def begin_write(write: Write, _: int) -> None:
+def begin_write(write: Write) -> None:
     """Start the DMAs that packed keys wait for. Put other work before `finish_write`."""
     if not write.cache.is_packed:
         return
@@ -106,7 +106,7 @@ def _pack_keys(write: Write) -> None:
         _merge(write, lanes[:, :, :, 0], codes, write.slots.follows_new)
 
 
-def finish_write(write: Write, _: int) -> None:
+def finish_write(write: Write) -> None:
     cache = write.cache
     keys = write.keys
     values = write.values
@@ -161,7 +161,7 @@ class Writer(nl.NKIObject):
         )
         write.slots = slots
         write.column = (tile - self.first_tile) % TILES_PER_LOOKUP
-        begin_write(write, 0)
+        begin_write(write)
         self.follow(keys)
         return write
 
@@ -184,7 +184,7 @@ def write_from_hbm(writer: Writer, keys: nl.NkiTensor, values: nl.NkiTensor) -> 
         writer.find_slots(tile)
         write = writer.begin(tile, writer.slots, loaded[0], loaded[1])
         if pending != None:
-            finish_write(pending, 0)
+            finish_write(pending)
         pending = write
     if pending != None:
-        finish_write(pending, 0)
+        finish_write(pending)

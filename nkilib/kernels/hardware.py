@@ -7,6 +7,7 @@ import nki.language as nl
 
 TILE = 128  # partitions, and the side of the Tensor engine's array
 BANK = 512  # fp32 elements per partition in one PSUM bank
+MAX_INSTRUCTIONS = 5000000  # the compiler's limit for one graph
 _TRANSPOSE_IDENTITY_BYTES = 520  # the compiler keeps this tile in SBUF for nc_transpose
 
 

@@ -11,7 +11,16 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.attention import PIPELINE_DEPTH, Block, Chunk, Pipeline, Softmax, Stripe, Unit
+from nkilib.kernels.attention import (
+    PIPELINE_DEPTH,
+    Block,
+    Chunk,
+    Pipeline,
+    Softmax,
+    Stripe,
+    Unit,
+    load_exp_table,
+)
 from nkilib.kernels.cache import Cache, wait_for_other_core
 from nkilib.kernels.decode.cohorts import (
     Cohorts,
@@ -22,7 +31,7 @@ from nkilib.kernels.decode.cohorts import (
 )
 from nkilib.kernels.decode.features import Features, head_runs, stacked_heads
 from nkilib.kernels.decode.gather import Group, byte_tokens, gather, prepare
-from nkilib.kernels.decode.plan import DecodePlan
+from nkilib.kernels.decode.plan import GATHERS_AHEAD, DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, group_size
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, sbuf
 from nkilib.kernels.lanes import apply
@@ -31,15 +40,12 @@ from nkilib.kernels.moves import engine_copy, tensor_transpose, transposed_in_ps
 from nkilib.kernels.tasks import interleave, run
 
 _GROUPS_PER_LOOKUP = 32
-_PREPARED_AHEAD = 2
-_GATHERS_AHEAD = 4
 
 
 @dataclass
 class Pack(nl.NKIObject):
     """The new tokens' Q, K and V for one pack of KV heads."""
 
-    index: int
     heads: Heads
     negated_sinks: Any = None  # SBUF [128 (row), cohorts]
     queries: Any = None  # SBUF [KV heads * d, tokens * rows per token]
@@ -94,7 +100,7 @@ def plan_attention(
         heads = Heads(
             index * plan.rows_per_token, plan.rows_per_token, index * plan.pack, plan.pack
         )
-        attention.packs.append(Pack(index, heads))
+        attention.packs.append(Pack(heads))
     for item in range(plan.first_item, plan.stop_item):
         pack = attention.packs[item // total - first_pack]
         start = item % total * plan.cohort_tokens
@@ -128,7 +134,7 @@ def begin_look_ups(attention: Attention) -> None:
         attention.byte_tokens = byte_tokens(cohorts.cache, plan.run)
     widest = plan.cohort_sequences * max(plan.group_runs * plan.run, cohorts.shape.tokens)
     attention.numbers = column_numbers(widest)
-    find_bounds(cohorts, attention.sink)
+    find_bounds(cohorts, attention.sink != None)
 
 
 def _gather(attention: Attention, index: int) -> None:
@@ -146,15 +152,11 @@ def _gather(attention: Attention, index: int) -> None:
         visit.group.runs = attention.runs
         visit.group.column = column - attention.columns[0]
         gather(visit.group)
-    if index == len(attention.visits) - 1 and core_count() > 1:
-        wait_for_other_core(cohorts.cache)  # neither core writes until both have read
 
 
-def begin_gathers(attention: Attention) -> None:
-    for index in range(_PREPARED_AHEAD):
-        _gather(attention, index)
-    for pack in attention.packs:
-        pack.negated_sinks = sinks_of_pack(attention.cohorts, pack.index)
+def gather_first_visit(attention: Attention) -> None:
+    """No more yet: GpSimd must be free when the cores exchange their projections."""
+    _gather(attention, 0)
 
 
 def _mask(
@@ -171,6 +173,8 @@ def _prepare(attention: Attention, index: int) -> None:
         return
     visit = attention.visits[index]
     cohorts = attention.cohorts
+    if visit.pack.negated_sinks == None:
+        visit.pack.negated_sinks = sinks_of_pack(cohorts, attention.sink, visit.pack.heads)
     count = visit.stop - (visit.start - visit.start % cohorts.shape.tokens)
     if visit.index == 0 and count > 1:
         visit.new_mask = _mask(attention, visit, cohorts.first_new, cohorts.last_new, 0, count)
@@ -195,10 +199,10 @@ def _prepare(attention: Attention, index: int) -> None:
         visit.block.values.append(group.values[:, token, :])
 
 
-def prepare_first_visits(attention: Attention) -> None:
+def prepare_first_visit(attention: Attention) -> None:
     """This needs nothing from the projection."""
-    for index in range(_PREPARED_AHEAD):
-        _prepare(attention, index)
+    _prepare(attention, 0)
+    load_exp_table(attention.cohorts.cache.priors)
 
 
 def _scaled_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scales: Any, on_vector: bool) -> None:
@@ -274,12 +278,12 @@ def _place_result(attention: Attention, index: int) -> None:
 
 
 def attend(attention: Attention) -> None:
-    """Fill `attention.output`. Call `prepare_first_visits` first."""
+    """Fill `attention.output`. Call `prepare_first_visit` first."""
     plan = attention.cohorts.plan
     visits = attention.visits
     if plan.is_split:
         nisa.memset(dst=attention.output, value=0.0, engine=nisa.engine.vector)
-    for index in range(_PREPARED_AHEAD, _GATHERS_AHEAD):
+    for index in range(1, GATHERS_AHEAD):
         _gather(attention, index)
     pipeline = Pipeline()
     for index in range(len(visits) + PIPELINE_DEPTH):
@@ -290,8 +294,10 @@ def attend(attention: Attention) -> None:
                 _begin_cohort(attention, visit) if visit.index == 0 else visits[index - 1].state
             )
             unit = Unit(visit.state, visit.block, visit.index == 0, visit.index == plan.groups - 1)
-        _gather(attention, index + _GATHERS_AHEAD)
-        run(interleave(pipeline.step(unit), [(1, _prepare, attention, index + _PREPARED_AHEAD)]))
+        _gather(attention, index + GATHERS_AHEAD)
+        if core_count() > 1 and index == max(0, len(visits) - 1 - GATHERS_AHEAD):
+            wait_for_other_core(attention.cohorts.cache)  # neither writes until both have read
+        run(interleave(pipeline.step(unit), [(1, _prepare, attention, index + 1)]))
         done = index - PIPELINE_DEPTH
         if done >= 0 and visits[done].index == plan.groups - 1:
             _place_result(attention, done)

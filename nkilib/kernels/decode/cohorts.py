@@ -6,16 +6,17 @@ Every tile has a column per cohort, so one instruction serves them all.
 from dataclasses import dataclass
 from typing import Any
 
+import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.attention import negated_sinks
 from nkilib.kernels.cache import Cache
 from nkilib.kernels.decode.gather import Runs
 from nkilib.kernels.decode.plan import DecodePlan
-from nkilib.kernels.geometry import Geometry, prior_reach
-from nkilib.kernels.hardware import TILE, ceil_div
+from nkilib.kernels.geometry import Geometry, Heads, prior_reach
+from nkilib.kernels.hardware import TILE, ceil_div, sbuf
 from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
-from nkilib.kernels.moves import load_broadcast
+from nkilib.kernels.moves import repeat
 from nkilib.kernels.slots import rows_of
 from nkilib.kernels.tables import (
     Places,
@@ -41,8 +42,7 @@ class Cohorts(nl.NKIObject):
     last_prior: Any = None
     first_new: Any = None  # counted from the cohort's first sequence's first new token
     last_new: Any = None
-    sink_columns: Any = None  # of the first pack, in `sinks`
-    sinks: Any = None  # SBUF [128, sequences * query heads]
+    sink_columns: Any = None  # among [sequence of these cohorts, query head of a pack]
 
 
 def _window_start(cohorts: Cohorts, priors: nl.NkiTensor) -> nl.NkiTensor:
@@ -59,14 +59,18 @@ def priors_of(cache: Cache, sequences: nl.NkiTensor) -> nl.NkiTensor:
     return pick(cache.priors[:rows, :], sequences)
 
 
+def _sequences(cohorts: Cohorts, first: int, stop: int) -> tuple[int, int]:
+    """The sequences of the cohorts first:stop, numbered through the whole batch."""
+    tokens = cohorts.shape.tokens
+    size = cohorts.plan.cohort_tokens
+    return first * size // tokens, min(cohorts.shape.batch, ceil_div(stop * size, tokens))
+
+
 def _load_excerpts(cohorts: Cohorts, first_group: int, stop_group: int) -> Any:
     """The table entries that some groups need; None if a gather for each group costs less."""
     plan = cohorts.plan
-    shape = cohorts.shape
     cache = cohorts.cache
-    first = first_group // plan.groups * plan.cohort_tokens // shape.tokens
-    stop = ceil_div(ceil_div(stop_group, plan.groups) * plan.cohort_tokens, shape.tokens)
-    stop = min(shape.batch, stop)
+    first, stop = _sequences(cohorts, first_group // plan.groups, ceil_div(stop_group, plan.groups))
     width = cache.tables.shape[1]
     count = min(width, ceil_div((plan.runs - 1) * plan.run, cache.block_size) + 1)
     if stop_group - first_group <= _GATHERS_PER_EXCERPT or (stop - first) * count > _MOST_ENTRIES:
@@ -124,7 +128,7 @@ def found_runs(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:
     return Runs(value_rows, key_rows, first, combine(stop, nl.maximum, 0.0, nl.multiply, is_live))
 
 
-def find_bounds(cohorts: Cohorts, sink: Any) -> None:
+def find_bounds(cohorts: Cohorts, has_sinks: bool) -> None:
     """Fill in what each row sees, and where its sink is."""
     shape = cohorts.shape
     plan = cohorts.plan
@@ -151,23 +155,19 @@ def find_bounds(cohorts: Cohorts, sink: Any) -> None:
         cohorts.last_prior = combine(priors, nl.subtract, 1.0, nl.add, position_zero)
         oldest = combine(priors, nl.multiply, 1.0, nl.add, opening)
         cohorts.first_prior = combine(oldest, nl.maximum, 0.0, nl.add, position_zero)
-    if sink != None:
-        first = start // shape.tokens
-        stop = min(
-            shape.batch, (start + cohorts.count * plan.cohort_tokens - 1) // shape.tokens + 1
-        )
-        cohorts.sinks = load_broadcast(
-            sink, first * shape.q_heads, (stop - first) * shape.q_heads, TILE
-        )
+    if has_sinks:
         heads = remainder(rows, within, plan.rows_per_token)
-        sequences = apply(sequences, nl.subtract, float(first))
-        cohorts.sink_columns = combine(sequences, nl.multiply, float(shape.q_heads), nl.add, heads)
+        sequences = apply(sequences, nl.subtract, float(start // shape.tokens))
+        per_sequence = float(plan.rows_per_token)
+        cohorts.sink_columns = combine(sequences, nl.multiply, per_sequence, nl.add, heads)
 
 
-def sinks_of_pack(cohorts: Cohorts, pack: int) -> nl.NkiTensor:
+def sinks_of_pack(cohorts: Cohorts, sink: Any, heads: Heads) -> nl.NkiTensor:
     """Negated sinks as [128 (row), cohorts]."""
-    sinks = None
-    if cohorts.sinks != None:
-        columns = apply(cohorts.sink_columns, nl.add, float(pack * cohorts.plan.rows_per_token))
-        sinks = pick(cohorts.sinks, columns)
-    return negated_sinks(sinks, TILE, cohorts.count)
+    if sink == None:
+        return negated_sinks(None, TILE, cohorts.count)
+    first, stop = _sequences(cohorts, cohorts.first, cohorts.first + cohorts.count)
+    source = sink[first:stop, heads.first_q : heads.first_q + heads.q_count]
+    sinks = sbuf((TILE, stop - first, heads.q_count), nl.float32)
+    nisa.dma_copy(dst=sinks, src=repeat(source, 0, TILE))
+    return negated_sinks(pick(sinks.flatten_dims(1, 2), cohorts.sink_columns), TILE, cohorts.count)

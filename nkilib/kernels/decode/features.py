@@ -183,8 +183,11 @@ def plan_features(shape: Geometry, layer: Layer) -> tuple[Features, list[Step]]:
         arrival, work = load_transposed_tasks(
             inputs[:, :, start:stop], hidden[start:stop, rows[0] : rows[1]]
         )
-        loads.extend(arrival)
-        transposes.extend(work)
+        if start == 0:
+            loads = arrival
+            transposes = work
+        else:
+            transposes.extend(arrival + work)
         table = sbuf((stop - start, 2, shape.d_head), nl.bfloat16)
         table_loads.append(dma_task(table[:, 0, :], layer.cos.flatten_dims(0, 1)[start:stop, :]))
         table_loads.append(dma_task(table[:, 1, :], layer.sin.flatten_dims(0, 1)[start:stop, :]))

@@ -7,17 +7,16 @@ once. What needs no weights (indices, gathers, the first cached keys) is done wh
 import nki.language as nl
 
 from nkilib.kernels.cache import describe_cache, load_priors, load_scales
-from nkilib.kernels.cache_write import finish_write
 from nkilib.kernels.decode.attend import (
     attend,
-    begin_gathers,
     begin_look_ups,
+    gather_first_visit,
     plan_attention,
-    prepare_first_visits,
+    prepare_first_visit,
 )
 from nkilib.kernels.decode.features import plan_features
 from nkilib.kernels.decode.plan import plan_decode
-from nkilib.kernels.decode.store import begin_writes, plan_writes
+from nkilib.kernels.decode.store import find_destinations, store_new_tokens
 from nkilib.kernels.fused import Layer
 from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import TILE, core_count, core_index
@@ -25,13 +24,11 @@ from nkilib.kernels.moves import add_other_cores, as_bulk
 from nkilib.kernels.streaming import Rows, block_steps, own_range
 from nkilib.kernels.tasks import prefetched, run
 
-_QKV_PIECES_AHEAD = 5
-_OUTPUT_PIECES_AHEAD = 12
+_EXCHANGE_ELEMENTS = 4096  # per partition, at once
 
 
 def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     """Write HBM `output` [tokens of all sequences, hidden size], and the caches."""
-    plan = plan_decode(shape, core_index(), core_count())
     cache = describe_cache(
         layer.k_cache,
         layer.v_cache,
@@ -40,6 +37,7 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
         layer.k_scale,
         layer.v_scale,
     )
+    plan = plan_decode(shape, cache.is_packed, core_index(), core_count())
     load_priors(cache)
     features, steps = plan_features(shape, layer)
     attention = plan_attention(shape, plan, cache, features, layer.sink)
@@ -51,26 +49,27 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     output_steps = []
     for step in block_steps(block, layer.op_weight, layer.op_bias, first, stop):
         output_steps.append((as_bulk(step[0]), step[1]))
-    qkv_loads, qkv_work = prefetched(steps, _QKV_PIECES_AHEAD)
-    output_loads, output_work = prefetched(output_steps, _OUTPUT_PIECES_AHEAD)
+    qkv_loads, qkv_work = prefetched(steps, plan.qkv_pieces_ahead)
+    output_loads, output_work = prefetched(output_steps, plan.output_pieces_ahead)
 
     run(qkv_loads)
     begin_look_ups(attention)
     load_scales(cache)
-    begin_gathers(attention)
+    gather_first_visit(attention)
     run(qkv_work[:-2])
     run(output_loads)
-    prepare_first_visits(attention)
+    prepare_first_visit(attention)
     # Finding the slots is free while the weights arrive, unless there are many keys to prepare.
     is_short = len(attention.visits) == 1
-    writes = plan_writes(shape, cache) if is_short else []
+    destinations = find_destinations(shape, cache) if is_short else []
     run(qkv_work[-2:])
     attend(attention)
     if not is_short:
-        writes = plan_writes(shape, cache)
+        destinations = find_destinations(shape, cache)
     if plan.is_split:
-        add_other_cores(attention.output, attention.output)
-    begin_writes(writes, features)
-    for write in writes:
-        finish_write(write[0], 0)
+        step = max(1, _EXCHANGE_ELEMENTS // output.shape[0])
+        for tile in range(0, attention.output.shape[1], step):
+            part = attention.output[:, tile : min(attention.output.shape[1], tile + step), :]
+            add_other_cores(part, part)
+    store_new_tokens(features, cache, destinations)
     run(output_work)

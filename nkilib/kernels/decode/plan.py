@@ -10,15 +10,22 @@ from dataclasses import dataclass
 import nki.language as nl
 
 from nkilib.kernels.geometry import Geometry, group_size, prior_reach
-from nkilib.kernels.hardware import TILE, ceil_div, sbuf_budget, share
+from nkilib.kernels.hardware import MAX_INSTRUCTIONS, TILE, ceil_div, sbuf_budget, share
 
 MAX_TOKENS = 8
 MAX_BATCH_TOKENS = 512  # the moving size of one matmul
 _LONGEST_RUN = 16  # divides every block size
-_GROUP_OVERHEAD = 8  # its gathers and small instructions, as a length of run
+_GROUP_OVERHEAD = 14  # its gathers and small instructions, as a length of run
 # Below this many keys in all, doing the attention on both cores beats exchanging its halves.
 _KEYS_WORTH_AN_EXCHANGE = 512
-_WORKING_BYTES = 98304  # SBUF for weights in flight and the attention pipeline
+GATHERS_AHEAD = 4  # groups
+
+# SBUF per partition.
+_QKV_PIECE_BYTES = 7680
+_OUTPUT_PIECE_BYTES = 4096
+_PANEL_BYTES = 32768  # a panel's fp32 sums, the other core's, and RoPE's two products
+_OTHER_BYTES = 24576  # table entries, indices, biases and results
+_LEAST_WORKING_BYTES = _PANEL_BYTES + _OTHER_BYTES + 2 * _QKV_PIECE_BYTES
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,22 @@ class DecodePlan(nl.NKIObject):
     first_item: int  # this core's share of the (cohort, pack) pairs
     stop_item: int
     is_split: bool  # the other core attends for the rest
+    qkv_pieces_ahead: int  # of weights in flight
+    output_pieces_ahead: int
+
+
+def _pack_size(shape: Geometry) -> int:
+    has_room = shape.d_head < TILE and 2 * group_size(shape) <= TILE
+    return 2 if has_room and shape.kv_heads % 2 == 0 else 1
+
+
+def _cohort_tokens(shape: Geometry, sequences: int) -> int:
+    """Whole sequences if their rows fit a tile, and otherwise an even part of one."""
+    tokens = sequences * shape.tokens
+    rows = _pack_size(shape) * group_size(shape)
+    while tokens * rows > TILE or (sequences == 1 and shape.tokens % tokens != 0):
+        tokens -= 1
+    return tokens
 
 
 def _runs(shape: Geometry, run: int) -> int:
@@ -46,6 +69,41 @@ def _cost(shape: Geometry, run: int, most_sequences: int) -> int:
     runs = max(1, _runs(shape, run))
     sequences = max(1, min(most_sequences, TILE // runs))
     return ceil_div(shape.batch, sequences) * ceil_div(runs, TILE) * (run + _GROUP_OVERHEAD)
+
+
+def _bytes_per_token(shape: Geometry) -> int:
+    """SBUF per partition that stays: Q, K and V, with the hidden states or else the attention."""
+    rows = min(2 * group_size(shape), TILE)
+    features = ceil_div((shape.q_heads + 2 * shape.kv_heads) * shape.d_head, TILE)
+    attention = ceil_div(shape.q_heads * shape.d_head, TILE) + 3 * rows  # a pack's Q and sinks
+    return 2 * (features + max(ceil_div(shape.hidden, TILE), attention) + 8)
+
+
+def _staging_bytes(shape: Geometry) -> int:
+    """trn1 holds a tile of hidden states once more while it transposes them."""
+    return 2 * shape.hidden
+
+
+def most_decode_tokens(shape: Geometry, sbuf_bytes: int) -> int:
+    """How many new tokens, of all sequences together, one call can take."""
+    spare = sbuf_bytes - _LEAST_WORKING_BYTES - _staging_bytes(shape)
+    return min(MAX_BATCH_TOKENS, spare // _bytes_per_token(shape))
+
+
+def _pipeline_bytes(run: int, is_packed: bool) -> int:
+    """Groups in flight: as gathered, cleaned, transposed, and as scores and probabilities."""
+    return run * TILE * ((2 * GATHERS_AHEAD + 7) * (1 if is_packed else 2) + 28)
+
+
+def check_decode_instructions(shape: Geometry) -> None:
+    """Refuse a call whose unrolled program would be too long, by an estimate that errs high."""
+    tiles = float(shape.batch) * shape.kv_heads * ceil_div(prior_reach(shape) + TILE, TILE)
+    cohorts = shape.tokens // _cohort_tokens(shape, 1)
+    assert tiles * cohorts * 6.0 / _pack_size(shape) <= MAX_INSTRUCTIONS * 0.9, (
+        f"hidden_states has a batch of {shape.batch}, which with {shape.kv_heads} KV heads and "
+        f"{shape.capacity} positions in block_tables would pass the compiler's limit of "
+        f"5,000,000 instructions; split the batch or narrow the table"
+    )
 
 
 def check_decode_limits(shape: Geometry) -> None:
@@ -61,48 +119,48 @@ def check_decode_limits(shape: Geometry) -> None:
     assert group_size(shape) <= TILE, (
         f"num_q_heads is {group_size(shape)} times num_kv_heads; the limit for decode is {TILE}"
     )
-    # Resident for every token: hidden states, then Q, K and V with the attention that they give.
-    features = (shape.q_heads + 2 * shape.kv_heads) * shape.d_head
-    resident = features + max(
-        shape.hidden, shape.q_heads * shape.d_head + 2 * group_size(shape) * TILE
-    )
-    most = (sbuf_budget() - _WORKING_BYTES // 2) * TILE // (2 * resident)
+    most = most_decode_tokens(shape, sbuf_budget())
     assert tokens <= most, (
         f"hidden_states has {shape.batch} x {shape.tokens} tokens; at this hidden size and head "
         f"count SBUF sets the limit for decode at {most} in all, so split the batch"
     )
+    check_decode_instructions(shape)
 
 
-def plan_decode(shape: Geometry, core: int, cores: int) -> DecodePlan:
-    group = group_size(shape)
-    pack = 2 if shape.d_head < TILE and shape.kv_heads % 2 == 0 and 2 * group <= TILE else 1
-    rows = pack * group
+def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> DecodePlan:
+    pack = _pack_size(shape)
+    rows = pack * group_size(shape)
     sequences = max(1, min(shape.batch, TILE // (rows * shape.tokens)))
     if shape.batch * prior_reach(shape) > _KEYS_WORTH_AN_EXCHANGE:
         sequences = min(sequences, ceil_div(shape.batch, cores))
+    spare = sbuf_budget() - _OTHER_BYTES - shape.batch * shape.tokens * _bytes_per_token(shape)
     run = 2
     for longer in (4, 8, _LONGEST_RUN):
-        if _cost(shape, longer, sequences) < _cost(shape, run, sequences):
+        fits = _pipeline_bytes(longer, is_packed) + 2 * _OUTPUT_PIECE_BYTES <= spare
+        if fits and _cost(shape, longer, sequences) < _cost(shape, run, sequences):
             run = longer
     runs = _runs(shape, run)
     sequences = max(1, min(sequences, TILE // max(1, runs)))
-    tokens = sequences * shape.tokens
-    while tokens * rows > TILE or (sequences == 1 and shape.tokens % tokens != 0):
-        tokens -= 1
+    tokens = _cohort_tokens(shape, sequences)
     groups = max(1, ceil_div(runs, TILE))
     items = ceil_div(shape.batch * shape.tokens, tokens) * (shape.kv_heads // pack)
     is_split = cores > 1 and items > 1
     first, stop = share(items, core, cores) if is_split else (0, items)
+    pipeline = _pipeline_bytes(run, is_packed)
+    qkv_room = spare - _PANEL_BYTES - _staging_bytes(shape) - pipeline // 4
+    output_room = spare - max(pipeline, _PANEL_BYTES + pipeline // 4)
     return DecodePlan(
-        pack,
-        rows,
-        tokens,
-        sequences,
-        run,
-        runs,
-        groups,
-        ceil_div(runs, groups),
-        first,
-        stop,
-        is_split,
+        pack=pack,
+        rows_per_token=rows,
+        cohort_tokens=tokens,
+        cohort_sequences=sequences,
+        run=run,
+        runs=runs,
+        groups=groups,
+        group_runs=ceil_div(runs, groups),
+        first_item=first,
+        stop_item=stop,
+        is_split=is_split,
+        qkv_pieces_ahead=max(1, min(5, qkv_room // _QKV_PIECE_BYTES - 1)),
+        output_pieces_ahead=max(1, min(12, output_room // _OUTPUT_PIECE_BYTES - 1)),
     )

@@ -1,24 +1,36 @@
 """Decode's cache write: the new tokens of all sequences, turned token-major, a tile at a time."""
 
+from dataclasses import dataclass
+
 import nki.language as nl
 
 from nkilib.kernels.cache import Cache
-from nkilib.kernels.cache_write import Write, begin_write
+from nkilib.kernels.cache_write import Write, begin_write, finish_write
 from nkilib.kernels.decode.cohorts import priors_of
 from nkilib.kernels.decode.features import Features, stacked_heads
-from nkilib.kernels.geometry import Geometry, all_heads
+from nkilib.kernels.geometry import Geometry, Heads
 from nkilib.kernels.hardware import TILE, core_count, core_index, sbuf, share
 from nkilib.kernels.lanes import combine, quotient, ramp, remainder
 from nkilib.kernels.moves import tensor_transpose
-from nkilib.kernels.slots import slots_to_write
+from nkilib.kernels.slots import Slots, slots_to_write
 from nkilib.kernels.tables import look_up_each
 
+_FEATURES_PER_WRITE = 512  # bounds SBUF whatever the head count
 
-def plan_writes(shape: Geometry, cache: Cache) -> list[tuple[Write, int]]:
-    """Find the slots of this core's sequences. Returns writes, each with its first token."""
+
+@dataclass
+class Destination(nl.NKIObject):
+    """Where a tile of whole sequences goes. Thus no pair of keys straddles two tiles."""
+
+    start: int  # among the tokens of all sequences
+    slots: Slots
+
+
+def find_destinations(shape: Geometry, cache: Cache) -> list[Destination]:
+    """For this core's share of the sequences."""
     first, stop = share(shape.batch, core_index(), core_count())
-    step = TILE // shape.tokens  # whole sequences, so that a pair of keys never straddles tiles
-    writes = []
+    step = TILE // shape.tokens
+    destinations = []
     for sequence in range(first, stop, step):
         count = (min(stop, sequence + step) - sequence) * shape.tokens
         tokens = ramp(count, 1, sequence * shape.tokens, 1, 0)
@@ -26,28 +38,34 @@ def plan_writes(shape: Geometry, cache: Cache) -> list[tuple[Write, int]]:
         steps = remainder(tokens, sequences, shape.tokens)
         positions = combine(priors_of(cache, sequences), nl.multiply, 1.0, nl.add, steps)
         places = look_up_each(cache, sequences, positions)
-        size = (count, shape.kv_heads, shape.d_head)
-        keys = sbuf(size, nl.bfloat16)
-        write = Write(
-            cache, all_heads(shape), keys, sbuf(size, nl.bfloat16), None, True, shape.tokens > 1
-        )
-        write.slots = slots_to_write(cache, places, steps, shape.tokens, None)
-        writes.append((write, sequence * shape.tokens))
-    return writes
+        slots = slots_to_write(cache, places, steps, shape.tokens, None)
+        destinations.append(Destination(sequence * shape.tokens, slots))
+    return destinations
 
 
-def _token_major(dst: nl.NkiTensor, features: Features, first_head: int, start: int) -> None:
-    count, heads, d_head = dst.shape
+def _token_major(
+    features: Features, first_head: int, heads: int, where: Destination
+) -> nl.NkiTensor:
+    count = where.slots.key_rows.shape[0]
+    d_head = features.shape.d_head
+    result = sbuf((count, heads, d_head), nl.bfloat16)
     for head in range(0, heads, TILE // d_head):
         stop = min(heads, head + TILE // d_head)
-        source = stacked_heads(features, first_head + head, stop - head)[:, start : start + count]
-        tensor_transpose(dst[:, head:stop, :].flatten_dims(1, 2).expand_dim(1), [source])
+        source = stacked_heads(features, first_head + head, stop - head)
+        dst = result[:, head:stop, :].flatten_dims(1, 2).expand_dim(1)
+        tensor_transpose(dst, [source[:, where.start : where.start + count]])
+    return result
 
 
-def begin_writes(writes: list[tuple[Write, int]], features: Features) -> None:
+def store_new_tokens(features: Features, cache: Cache, destinations: list[Destination]) -> None:
     shape = features.shape
-    for entry in writes:
-        write, start = entry
-        _token_major(write.keys, features, shape.q_heads, start)
-        _token_major(write.values, features, shape.q_heads + shape.kv_heads, start)
-        begin_write(write, 0)
+    step = _FEATURES_PER_WRITE // shape.d_head
+    for where in destinations:
+        for first in range(0, shape.kv_heads, step):
+            count = min(step, shape.kv_heads - first)
+            keys = _token_major(features, shape.q_heads + first, count, where)
+            values = _token_major(features, shape.q_heads + shape.kv_heads + first, count, where)
+            heads = Heads(0, 0, first, count)
+            write = Write(cache, heads, keys, values, None, True, shape.tokens > 1, where.slots)
+            begin_write(write)
+            finish_write(write)

@@ -147,7 +147,7 @@ def _begin_write(work: Work, _: int) -> None:
 
 def _finish_write(work: Work, _: int) -> None:
     if work.write != None:
-        finish_write(work.write, 0)
+        finish_write(work.write)
         work.write = None
 
 

@@ -12,10 +12,9 @@ from nkilib.kernels.geometry import (
     group_size,
     is_narrow,
 )
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, sbuf_budget, share
+from nkilib.kernels.hardware import BANK, MAX_INSTRUCTIONS, TILE, ceil_div, sbuf_budget, share
 from nkilib.kernels.projection import resident_bytes
 
-MAX_INSTRUCTIONS = 5000000  # the compiler's limit for one graph
 _SMALL_TILES_BYTES = 6144  # slots, masks, statistics, and RoPE's tables and products
 
 
@@ -199,7 +198,7 @@ def check_instruction_limit(shape: Geometry) -> None:
     slices = ceil_div(shape.hidden, TILE) + 1
     per_head = 20.0 + slices * shape.d_head / 200
     per_tile = shape.q_heads * per_head + shape.kv_heads * (80.0 + 3 * slices)
-    prior = -first_key_tile(shape, 0) * shape.kv_heads * 16.0
+    prior = -first_key_tile(shape, 0) * shape.kv_heads * 24.0
     estimate = shape.batch * (key_tiles * shape.q_heads * 2.5 + tiles * per_tile + prior)
     assert estimate <= MAX_INSTRUCTIONS, (
         f"hidden_states has {shape.batch} x {shape.tokens} tokens, which with {shape.q_heads} "
