@@ -113,7 +113,15 @@ class Expected:
             half_step = 2.0 ** (binade - info.nmant - 1)
             excess = np.maximum(np.abs(codes - wanted) - half_step, 0)
             excess[np.abs(codes) > largest] = np.inf  # the chip reads such a code as inf or NaN
-            stored = _last_to_write_its_slot(table, positions, block_size)
+            blocks = table[positions // block_size].astype(np.int64)
+            slots = blocks * block_size + positions % block_size
+            # Where a table names a block twice the later tokens win it. An earlier one that they
+            # do not overwrite is dead, so its slot may also stay as it was.
+            old = read_cache(self._before[name], table, positions)
+            untouched = ((codes == old) | (np.isnan(codes) & np.isnan(old))).all(axis=(1, 2))
+            is_dead = _last_with_same(blocks, positions) // block_size > positions // block_size
+            is_last = _last_with_same(slots, positions) == positions
+            stored = (blocks >= 0) & is_last & ~(is_dead & untouched)
             errors[row, stored] = _relative(excess, exact[row]).max(axis=1)[stored]
         return errors
 
@@ -132,16 +140,10 @@ class Expected:
                 )
 
 
-def _last_to_write_its_slot(
-    table: np.ndarray, positions: np.ndarray, block_size: int
-) -> np.ndarray:
-    """Which new tokens the cache must hold. Where a table names a block twice, the later wins."""
-    blocks = table[positions // block_size].astype(np.int64)
-    slots = blocks * block_size + positions % block_size
-    _, from_the_end = np.unique(slots[::-1], return_index=True)
-    is_last = np.zeros(len(positions), bool)
-    is_last[-1 - from_the_end] = True
-    return is_last & (blocks >= 0)
+def _last_with_same(keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For each token, the position of the last one that has the same key."""
+    _, from_the_end, groups = np.unique(keys[::-1], return_index=True, return_inverse=True)
+    return positions[::-1][from_the_end][groups][::-1]
 
 
 def _largest_code(dtype: np.dtype, target: Target) -> float:

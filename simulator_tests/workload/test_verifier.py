@@ -106,6 +106,17 @@ def test_the_later_token_must_win_a_slot_that_a_table_names_twice():
     def earlier_wins(**a):
         return ideal_kernel(**{**a, "block_tables": a["block_tables"] * [1, 0] - [0, 1]})
 
+    def only_later_stored(**a):
+        return ideal_kernel(**{**a, "block_tables": a["block_tables"] * [0, 1] - [1, 0]})
+
+    def dead_slot_spoilt(**a):
+        results = ideal_kernel(**a)
+        a["k_cache"][a["block_tables"][0, 0], :, 20] = 1
+        return results
+
     verify(ideal_kernel, recycled(), "trn1")
+    verify(only_later_stored, recycled(), "trn1")
+    with pytest.raises(MismatchError, match="from token 20 to 20"):
+        verify(dead_slot_spoilt, recycled(), "trn1")
     with pytest.raises(MismatchError, match="from token 32 to 39"):
         verify(earlier_wins, recycled(), "trn1")
