@@ -46,12 +46,12 @@ def engine_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scale: Any, on_vector: boo
         scalar_copy(dst, src, scale)
 
 
-def add_other_cores(dst: nl.NkiTensor, tile: nl.NkiTensor) -> None:
-    """dst = this core's tile + the other's. Both cores end with the same bits."""
+def from_other_core(tile: nl.NkiTensor) -> nl.NkiTensor:
+    """Send a tile to the other core, and return the like tile that it sends."""
     other = 1 - core_index()
     received = sbuf(tile.shape, tile.dtype)
     nisa.sendrecv(src=tile, dst=received, send_to_rank=other, recv_from_rank=other, pipe_id=0)
-    nisa.tensor_tensor(dst=dst, data1=tile, data2=received, op=nl.add)
+    return received
 
 
 def transposed_in_psum(sources: list[nl.NkiTensor]) -> nl.NkiTensor:

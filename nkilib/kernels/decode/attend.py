@@ -44,7 +44,7 @@ _GROUPS_PER_LOOKUP = 32
 
 @dataclass
 class Pack(nl.NKIObject):
-    """The new tokens' Q, K and V for one pack of KV heads."""
+    """This core's new tokens' Q, K and V for one pack of KV heads."""
 
     heads: Heads
     negated_sinks: Any = None  # SBUF [128 (row), cohorts]
@@ -217,12 +217,12 @@ def _arrange_pack(attention: Attention, pack: Pack) -> None:
     d_head = shape.d_head
     count = pack.heads.kv_count
     group = group_size(shape)
-    tokens = features.heads.shape[2]
-    queries = sbuf((count * d_head, tokens, count, group), nl.bfloat16)
+    own = features.heads[:, :, features.wanted[0] : features.wanted[1]]
+    queries = sbuf((count * d_head, own.shape[2], count, group), nl.bfloat16)
     if count > 1:
         nisa.memset(dst=queries, value=0.0, engine=nisa.engine.vector)
     for head in range(count):
-        for heads in head_runs(features.heads, d_head, pack.heads.first_q + head * group, group):
+        for heads in head_runs(own, d_head, pack.heads.first_q + head * group, group):
             dst = queries[head * d_head : (head + 1) * d_head, :, head, heads[1] :: TILE // d_head]
             _scaled_copy(dst, heads[0], cache.k_scale, heads[1] == 0)
     pack.queries = queries.flatten_dims(1, 3)
@@ -243,20 +243,22 @@ def _begin_cohort(attention: Attention, visit: Visit) -> Softmax:
     pack = visit.pack
     if pack.queries == None:
         _arrange_pack(attention, pack)
-    start = visit.start - visit.start % shape.tokens
-    count = visit.stop - start
+    first = visit.start - attention.features.wanted[0]  # among the pack's tokens
+    stop = first + visit.stop - visit.start
+    start = first - first % shape.tokens
+    count = stop - start
     depth = pack.keys.shape[0]
-    keys = pack.keys[:, start : visit.stop]
+    keys = pack.keys[:, start:stop]
     visit.block.chunks.append(Chunk([keys], count, visit.new_mask))
     values = sbuf((count, 1, depth), nl.bfloat16)
     scale = cohorts.cache.v_inverse[:count, :] if cohorts.cache.is_packed else 1.0
-    tensor_transpose(values, [pack.values[:, start : visit.stop]], scale)
+    tensor_transpose(values, [pack.values[:, start:stop]], scale)
     visit.block.stripes.append(Stripe(count, 1))
     visit.block.values.append(values[:, 0, :])
 
     per_token = cohorts.plan.rows_per_token
     rows = (visit.stop - visit.start) * per_token
-    queries = pack.queries[:, visit.start * per_token : visit.stop * per_token]
+    queries = pack.queries[:, first * per_token : stop * per_token]
     sinks = pack.negated_sinks[:rows, visit.cohort : visit.cohort + 1]
     return Softmax([queries], [0], shape.scale, sinks, sbuf((rows, 1, depth), nl.float32))
 

@@ -15,10 +15,10 @@ from nkilib.kernels.fused import Layer
 from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, psum, sbuf
 from nkilib.kernels.moves import (
-    add_other_cores,
     as_bulk,
     dma_task,
     fill_task,
+    from_other_core,
     load_transposed_tasks,
     repeat,
     scalar_copy,
@@ -42,6 +42,7 @@ class Features(nl.NKIObject):
     inputs: nl.NkiTensor  # SBUF [128 (input feature), slices, tokens]: this core's share
     tables: list[nl.NkiTensor]  # per 128 tokens, SBUF [tokens, cos and sin, d]
     is_split: bool
+    wanted: tuple[int, int]  # the tokens that this core goes on with; it leaves out the others
     cos_sin: Any = None  # SBUF [128 (feature), 2, tokens]; sin is negated in each upper half
 
 
@@ -113,16 +114,20 @@ def _finish_panel(panel: Panel, _: int) -> None:
     features = panel.features
     shape = features.shape
     width, tiles, _ = panel.sums.shape
-    sums = psum(panel.sums.shape)  # an operand in PSUM doubles the rate of RoPE's products
-    if features.is_split:
-        add_other_cores(sums, panel.sums)
-    else:
-        nisa.tensor_copy(dst=sums, src=panel.sums, engine=nisa.engine.vector)
-    result = features.heads[:width, panel.first_tile : panel.first_tile + tiles, :]
+    own = slice(features.wanted[0], features.wanted[1])
+    # An operand in PSUM doubles the Vector engine's rate, here and in RoPE's products.
+    sums = psum((width, tiles, features.wanted[1] - features.wanted[0]))
+    received = from_other_core(panel.sums) if features.is_split else None
+    nisa.tensor_copy(dst=sums, src=panel.sums[:, :, own], engine=nisa.engine.vector)
+    if received != None:
+        nisa.tensor_tensor(dst=sums, data1=sums, data2=received[:, :, own], op=nl.add)
+    result = features.heads[:width, panel.first_tile : panel.first_tile + tiles, own]
     first_value = (shape.q_heads + shape.kv_heads) * shape.d_head - panel.first_tile * TILE
     rotated = min(tiles, max(0, ceil_div(first_value, TILE)))
     if rotated > 0:
-        _rotate(result[:, :rotated, :], sums[:, :rotated, :], features.cos_sin, shape.d_head)
+        _rotate(
+            result[:, :rotated, :], sums[:, :rotated, :], features.cos_sin[:, :, own], shape.d_head
+        )
     if rotated < tiles:
         scalar_copy(result[:, rotated:, :], sums[:, rotated:, :])
     if first_value > 0 and first_value < rotated * TILE:
@@ -163,7 +168,9 @@ def _panel_steps(
     return steps
 
 
-def plan_features(shape: Geometry, layer: Layer) -> tuple[Features, list[Step]]:
+def plan_features(
+    shape: Geometry, layer: Layer, wanted: tuple[int, int]
+) -> tuple[Features, list[Step]]:
     """The features, and the steps that compute them."""
     tokens = shape.batch * shape.tokens
     columns = layer.qkv_weight.shape[1]
@@ -172,7 +179,7 @@ def plan_features(shape: Geometry, layer: Layer) -> tuple[Features, list[Step]]:
     pitch = ceil_div(tokens, _TOKEN_ALIGNMENT) * _TOKEN_ALIGNMENT
     inputs = sbuf((TILE, ceil_div(rows[1] - rows[0], TILE), pitch), nl.bfloat16)[:, :, :tokens]
     heads = sbuf((TILE, ceil_div(columns, TILE), tokens), nl.bfloat16)
-    features = Features(shape, heads, inputs, [], is_split)
+    features = Features(shape, heads, inputs, [], is_split, wanted)
 
     hidden = layer.hidden_states.flatten_dims(0, 1)
     loads: list[Task] = []
@@ -218,12 +225,13 @@ def head_runs(
 
 
 def stacked_heads(features: Features, first: int, count: int) -> nl.NkiTensor:
-    """One or two heads as [count * d, tokens], from partition 0."""
+    """One or two heads as [count * d, wanted tokens], from partition 0."""
+    heads = features.heads[:, :, features.wanted[0] : features.wanted[1]]
     d_head = features.shape.d_head
     tile, half = divmod(first, TILE // d_head)
     if half == 0:
-        return features.heads[: count * d_head, tile, :]
-    result = sbuf((count * d_head, features.heads.shape[2]), nl.bfloat16)
-    for run in head_runs(features.heads, d_head, first, count):
+        return heads[: count * d_head, tile, :]
+    result = sbuf((count * d_head, heads.shape[2]), nl.bfloat16)
+    for run in head_runs(heads, d_head, first, count):
         scalar_copy(result[run[1] * d_head : (run[1] + 1) * d_head, :], run[0][:, :, 0])
     return result

@@ -4,6 +4,7 @@ The weights bound a decode step, so their loads go first and the output projecti
 once. What needs no weights (indices, gathers, the first cached keys) is done while they arrive.
 """
 
+import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.cache import describe_cache, load_priors, load_scales
@@ -20,7 +21,7 @@ from nkilib.kernels.decode.store import find_destinations, store_new_tokens
 from nkilib.kernels.fused import Layer
 from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import TILE, core_count, core_index
-from nkilib.kernels.moves import add_other_cores, as_bulk
+from nkilib.kernels.moves import as_bulk, from_other_core
 from nkilib.kernels.streaming import Rows, block_steps, own_range
 from nkilib.kernels.tasks import prefetched, run
 
@@ -39,7 +40,7 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     )
     plan = plan_decode(shape, cache.is_packed, core_index(), core_count())
     load_priors(cache)
-    features, steps = plan_features(shape, layer)
+    features, steps = plan_features(shape, layer, plan.tokens)
     attention = plan_attention(shape, plan, cache, features, layer.sink)
     block = []
     for start in range(0, output.shape[0], TILE):
@@ -61,15 +62,15 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     prepare_first_visit(attention)
     # Finding the slots is free while the weights arrive, unless there are many keys to prepare.
     is_short = len(attention.visits) == 1
-    destinations = find_destinations(shape, cache) if is_short else []
+    destinations = find_destinations(shape, cache, plan.written) if is_short else []
     run(qkv_work[-2:])
     attend(attention)
     if not is_short:
-        destinations = find_destinations(shape, cache)
+        destinations = find_destinations(shape, cache, plan.written)
     if plan.is_split:
         step = max(1, _EXCHANGE_ELEMENTS // output.shape[0])
         for tile in range(0, attention.output.shape[1], step):
             part = attention.output[:, tile : min(attention.output.shape[1], tile + step), :]
-            add_other_cores(part, part)
+            nisa.tensor_tensor(dst=part, data1=part, data2=from_other_core(part), op=nl.add)
     store_new_tokens(features, cache, destinations)
     run(output_work)

@@ -41,6 +41,8 @@ class DecodePlan(nl.NKIObject):
     first_item: int  # this core's share of the (cohort, pack) pairs
     stop_item: int
     is_split: bool  # the other core attends for the rest
+    tokens: tuple[int, int]  # those of the sequences that this core attends for
+    written: tuple[int, int]  # the sequences, among them, whose K and V it stores
     qkv_pieces_ahead: int  # of weights in flight
     output_pieces_ahead: int
 
@@ -146,6 +148,14 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
     items = ceil_div(shape.batch * shape.tokens, tokens) * (shape.kv_heads // pack)
     is_split = cores > 1 and items > 1
     first, stop = share(items, core, cores) if is_split else (0, items)
+    own = (0, shape.batch)
+    written = share(shape.batch, core, cores)
+    if is_split and pack == shape.kv_heads:
+        own = (
+            first * tokens // shape.tokens,
+            min(shape.batch, ceil_div(stop * tokens, shape.tokens)),
+        )
+        written = (ceil_div(first * tokens, shape.tokens), own[1])
     pipeline = _pipeline_bytes(run, is_packed)
     qkv_room = spare - _PANEL_BYTES - _staging_bytes(shape) - pipeline // 4
     output_room = spare - max(pipeline, _PANEL_BYTES + pipeline // 4)
@@ -161,6 +171,8 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
         first_item=first,
         stop_item=stop,
         is_split=is_split,
+        tokens=(own[0] * shape.tokens, own[1] * shape.tokens),
+        written=written,
         qkv_pieces_ahead=max(1, min(5, qkv_room // _QKV_PIECE_BYTES - 1)),
         output_pieces_ahead=max(1, min(12, output_room // _OUTPUT_PIECE_BYTES - 1)),
     )

@@ -9,7 +9,7 @@ from nkilib.kernels.cache_write import Write, begin_write, finish_write
 from nkilib.kernels.decode.cohorts import priors_of
 from nkilib.kernels.decode.features import Features, stacked_heads
 from nkilib.kernels.geometry import Geometry, Heads
-from nkilib.kernels.hardware import TILE, core_count, core_index, sbuf, share
+from nkilib.kernels.hardware import TILE, sbuf
 from nkilib.kernels.lanes import combine, quotient, ramp, remainder
 from nkilib.kernels.moves import tensor_transpose
 from nkilib.kernels.slots import Slots, slots_to_write
@@ -26,18 +26,19 @@ class Destination(nl.NKIObject):
     slots: Slots
 
 
-def find_destinations(shape: Geometry, cache: Cache) -> list[Destination]:
-    """For this core's share of the sequences."""
-    first, stop = share(shape.batch, core_index(), core_count())
+def find_destinations(
+    shape: Geometry, cache: Cache, sequences: tuple[int, int]
+) -> list[Destination]:
+    first, stop = sequences
     step = TILE // shape.tokens
     destinations = []
     for sequence in range(first, stop, step):
         count = (min(stop, sequence + step) - sequence) * shape.tokens
         tokens = ramp(count, 1, sequence * shape.tokens, 1, 0)
-        sequences = quotient(tokens, shape.tokens)
-        steps = remainder(tokens, sequences, shape.tokens)
-        positions = combine(priors_of(cache, sequences), nl.multiply, 1.0, nl.add, steps)
-        places = look_up_each(cache, sequences, positions)
+        owners = quotient(tokens, shape.tokens)
+        steps = remainder(tokens, owners, shape.tokens)
+        positions = combine(priors_of(cache, owners), nl.multiply, 1.0, nl.add, steps)
+        places = look_up_each(cache, owners, positions)
         slots = slots_to_write(cache, places, steps, shape.tokens, None)
         destinations.append(Destination(sequence * shape.tokens, slots))
     return destinations
@@ -48,12 +49,13 @@ def _token_major(
 ) -> nl.NkiTensor:
     count = where.slots.key_rows.shape[0]
     d_head = features.shape.d_head
+    start = where.start - features.wanted[0]
     result = sbuf((count, heads, d_head), nl.bfloat16)
     for head in range(0, heads, TILE // d_head):
         stop = min(heads, head + TILE // d_head)
         source = stacked_heads(features, first_head + head, stop - head)
         dst = result[:, head:stop, :].flatten_dims(1, 2).expand_dim(1)
-        tensor_transpose(dst, [source[:, where.start : where.start + count]])
+        tensor_transpose(dst, [source[:, start : start + count]])
     return result
 
 
