@@ -30,7 +30,7 @@ from nkilib.kernels.moves import (
     transpose_parts,
     transposes_per_bank,
 )
-from nkilib.kernels.tasks import Task, interleave
+from nkilib.kernels.tasks import Task, interleave, pause
 
 PIPELINE_DEPTH = 3  # steps after its own until a unit is done
 # 2^60: stands for a sink of -inf. It is finite, yet far above any masked score.
@@ -92,6 +92,7 @@ class Unit(nl.NKIObject):
     sums: Any = None  # SBUF [rows, heads]
     probabilities: Any = None  # SBUF [rows, heads, keys] bf16, not normalised
     transposed: Any = None  # SBUF [128 (key), heads * tiles of values, rows]
+    weighted: Any = None  # PSUM [rows, heads, d]
 
 
 def negated_sinks(sinks: Any, rows: int, heads: int) -> nl.NkiTensor:
@@ -257,6 +258,13 @@ def _weigh(unit: Unit, _: int) -> None:
             nisa.nc_matmul(
                 dst=sums[:, head, :], stationary=weights, moving=values[tile], accumulate=tile > 0
             )
+    unit.weighted = sums
+
+
+def _accumulate(unit: Unit, _: int) -> None:
+    state = unit.state
+    sums = unit.weighted
+    rows, heads, d_head = sums.shape
     if unit.is_first:
         state.total = unit.sums
         state.weighted = sums
@@ -292,8 +300,7 @@ def _transpose_tasks(unit: Unit) -> list[Task]:
     rows, heads = unit.state.negated_peak.shape
     if unit.block.stripes == None:
         parts = transpose_parts(heads * _key_count(unit.block), not is_gen2())
-        unfolding = _steps(_unfold, unit, 0 if unit.block.fold == None else 1)
-        return _steps(_transpose_dense, unit, parts) + unfolding
+        return _steps(_transpose_dense, unit, parts)
     tasks: list[Task] = []
     first = 0
     for stripe in unit.block.stripes:
@@ -301,6 +308,13 @@ def _transpose_tasks(unit: Unit) -> list[Task]:
             tasks.append((1, _transpose_striped, unit, tile))
         first += stripe.run
     return tasks
+
+
+def _weigh_tasks(unit: Unit) -> list[Task]:
+    """Spaced so that no engine waits: the matmuls take longer the more keys there are."""
+    unfolding = _steps(_unfold, unit, 0 if unit.block.fold == None else 1)
+    weighing: list[Task] = [pause(4), (1, _weigh, unit, 0), pause(len(unit.block.values) // 4)]
+    return unfolding + weighing + [(1, _accumulate, unit, 0), pause(2)]
 
 
 @dataclass
@@ -323,7 +337,7 @@ class Pipeline(nl.NKIObject):
             heads = len(self.to_exponentiate.state.queries)
             tasks = interleave(_steps(_exponentiate, self.to_exponentiate, heads), tasks)
         if self.to_weigh != None:
-            tasks = interleave(tasks, _steps(_weigh, self.to_weigh, 1))
+            tasks = interleave(tasks, _weigh_tasks(self.to_weigh))
         self.to_weigh = self.to_transpose
         self.to_transpose = self.to_exponentiate
         self.to_exponentiate = unit

@@ -30,14 +30,14 @@ from nkilib.kernels.decode.cohorts import (
     sinks_of_pack,
 )
 from nkilib.kernels.decode.features import Features, head_runs, stacked_heads
-from nkilib.kernels.decode.gather import Group, byte_tokens, gather, prepare
+from nkilib.kernels.decode.gather import Group, byte_tokens, clean, gather, transposed_keys
 from nkilib.kernels.decode.plan import GATHERS_AHEAD, DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, group_size
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, sbuf
 from nkilib.kernels.lanes import apply
 from nkilib.kernels.masks import Mask, column_numbers, make_mask, part_of
 from nkilib.kernels.moves import engine_copy, tensor_transpose, transposed_in_psum
-from nkilib.kernels.tasks import interleave, run
+from nkilib.kernels.tasks import run
 
 _GROUPS_PER_LOOKUP = 32
 
@@ -167,6 +167,11 @@ def _mask(
     return make_mask(first[:rows, own], last[:rows, own], start, width, attention.numbers)
 
 
+def _clean(attention: Attention, index: int) -> None:
+    if index < len(attention.visits) and attention.visits[index].group != None:
+        clean(attention.visits[index].group, attention.byte_tokens)
+
+
 def _prepare(attention: Attention, index: int) -> None:
     """Put a visit's cached keys into its block, and make its masks."""
     if index >= len(attention.visits):
@@ -181,7 +186,7 @@ def _prepare(attention: Attention, index: int) -> None:
     group = visit.group
     if group == None:
         return
-    prepare(group, attention.byte_tokens)
+    keys = transposed_keys(group)
     start = visit.index * cohorts.plan.group_runs * group.run
     width = group.count * group.run
     mask = _mask(attention, visit, cohorts.first_prior, cohorts.last_prior, start, width)
@@ -192,7 +197,7 @@ def _prepare(attention: Attention, index: int) -> None:
             [], (stop - first) * group.run, part_of(mask, first * group.run, stop * group.run)
         )
         for bank in range(first, stop, per_bank):
-            chunk.parts.append(group.keys[:, bank : min(stop, bank + per_bank)])
+            chunk.parts.append(keys[:, bank : min(stop, bank + per_bank)])
         visit.block.chunks.append(chunk)
     visit.block.stripes.append(Stripe(group.count, group.run))
     for token in range(group.run):
@@ -201,6 +206,7 @@ def _prepare(attention: Attention, index: int) -> None:
 
 def prepare_first_visit(attention: Attention) -> None:
     """This needs nothing from the projection."""
+    _clean(attention, 0)
     _prepare(attention, 0)
     load_exp_table(attention.cohorts.cache.priors)
 
@@ -299,7 +305,10 @@ def attend(attention: Attention) -> None:
         _gather(attention, index + GATHERS_AHEAD)
         if core_count() > 1 and index == max(0, len(visits) - 1 - GATHERS_AHEAD):
             wait_for_other_core(attention.cohorts.cache)  # neither writes until both have read
-        run(interleave(pipeline.step(unit), [(1, _prepare, attention, index + 1)]))
+        tasks = pipeline.step(unit)
+        middle = len(tasks) * 2 // 3
+        _clean(attention, index + 1)
+        run(tasks[:middle] + [(1, _prepare, attention, index + 1)] + tasks[middle:])
         done = index - PIPELINE_DEPTH
         if done >= 0 and visits[done].index == plan.groups - 1:
             _place_result(attention, done)

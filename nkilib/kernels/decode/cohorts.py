@@ -118,14 +118,16 @@ def found_runs(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:
     cache = cohorts.cache
     value_rows, key_rows, _ = rows_of(cache, places)
     stop = combine(places.positions, nl.multiply, -1.0, nl.add, priors)
-    first = apply(stop, nl.subtract, float(prior_reach(cohorts.shape)))
+    first = None
+    if cohorts.shape.window < cohorts.shape.capacity:
+        first = apply(stop, nl.subtract, float(prior_reach(cohorts.shape)))
     # An entry past the prior may be stale, and name no block at all.
     is_live = combine(
         places.blocks, nl.greater_equal, 0.0, nl.multiply, apply(stop, nl.greater, 0.0)
     )
     value_rows = combine(value_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
     key_rows = combine(key_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
-    return Runs(value_rows, key_rows, first, combine(stop, nl.maximum, 0.0, nl.multiply, is_live))
+    return Runs(value_rows, key_rows, combine(stop, nl.maximum, 0.0, nl.multiply, is_live), first)
 
 
 def find_bounds(cohorts: Cohorts, has_sinks: bool) -> None:

@@ -54,6 +54,7 @@ class Panel(nl.NKIObject):
     first_tile: int
     sums: nl.NkiTensor  # SBUF [128, or 64 for a last odd head; tiles, tokens] fp32
     terms: list[list[tuple[nl.NkiTensor, nl.NkiTensor]]]  # per piece: weights and inputs
+    received: Any = None  # the other core's sums
 
 
 def _add_piece(panel: Panel, piece: int) -> None:
@@ -110,6 +111,11 @@ def _rotate(dst: nl.NkiTensor, heads: nl.NkiTensor, cos_sin: nl.NkiTensor, d_hea
     nisa.tensor_tensor(dst=dst, data1=cosines, data2=sines, op=nl.add)
 
 
+def _exchange_panel(panel: Panel, _: int) -> None:
+    if panel.features.is_split:
+        panel.received = from_other_core(panel.sums)
+
+
 def _finish_panel(panel: Panel, _: int) -> None:
     features = panel.features
     shape = features.shape
@@ -117,10 +123,9 @@ def _finish_panel(panel: Panel, _: int) -> None:
     own = slice(features.wanted[0], features.wanted[1])
     # An operand in PSUM doubles the Vector engine's rate, here and in RoPE's products.
     sums = psum((width, tiles, features.wanted[1] - features.wanted[0]))
-    received = from_other_core(panel.sums) if features.is_split else None
     nisa.tensor_copy(dst=sums, src=panel.sums[:, :, own], engine=nisa.engine.vector)
-    if received != None:
-        nisa.tensor_tensor(dst=sums, data1=sums, data2=received[:, :, own], op=nl.add)
+    if panel.received != None:
+        nisa.tensor_tensor(dst=sums, data1=sums, data2=panel.received[:, :, own], op=nl.add)
     result = features.heads[:width, panel.first_tile : panel.first_tile + tiles, own]
     first_value = (shape.q_heads + shape.kv_heads) * shape.d_head - panel.first_tile * TILE
     rotated = min(tiles, max(0, ceil_div(first_value, TILE)))
@@ -152,26 +157,28 @@ def _panel_steps(
         for weights in piece.slices:
             terms.append((weights, features.inputs[: weights.shape[0], used, :]))
             used += 1
-        work: list[Task] = [(len(terms), _add_piece, panel, len(steps))]
+        opening: list[Task] = []
         if len(steps) == 0 and layer.qkv_bias != None and rows[0] == 0:
             # The bias is one more input feature, which is always 1.
             bias = weight_piece(layer.qkv_bias, 0, 1, [(start, stop)])
             ones = sbuf((1, tokens), nl.bfloat16)
             terms.append((bias.slices[0], ones))
             piece.loads.extend(bias.loads)
-            work = [fill_task(ones, 1.0)] + work
+            opening.append(fill_task(ones, 1.0))
         panel.terms.append(terms)
-        steps.append((as_bulk(piece.loads), work))
+        steps.append(
+            (as_bulk(piece.loads) + opening, [(len(terms), _add_piece, panel, len(steps))])
+        )
     if start == 0:
         steps[0][1].append((0, _transpose_tables, features, 0))
-    steps[-1][1].append((1, _finish_panel, panel, 0))
+    steps[-1][1].extend([(1, _exchange_panel, panel, 0), (1, _finish_panel, panel, 0)])
     return steps
 
 
 def plan_features(
     shape: Geometry, layer: Layer, wanted: tuple[int, int]
 ) -> tuple[Features, list[Step]]:
-    """The features, and the steps that compute them."""
+    """The features, and the steps to them. The very last task waits for the other core."""
     tokens = shape.batch * shape.tokens
     columns = layer.qkv_weight.shape[1]
     is_split = core_count() > 1 and shape.hidden >= 2 * TILE
@@ -203,7 +210,7 @@ def plan_features(
     steps: list[Step] = []
     for span in piece_bounds(0, columns, max(1, min(_PANEL_TILES, _PANEL_ELEMENTS // tokens))):
         steps.extend(_panel_steps(features, layer, rows, span[0], span[1]))
-    steps[0] = (loads + steps[0][0] + table_loads, transposes + steps[0][1])
+    steps[0] = (steps[0][0][:1] + loads + steps[0][0][1:] + table_loads, transposes + steps[0][1])
     return features, steps
 
 

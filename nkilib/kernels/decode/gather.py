@@ -26,8 +26,8 @@ class Runs(nl.NKIObject):
 
     value_rows: nl.NkiTensor  # uint32; row 0 stands in for a run without a block
     key_rows: nl.NkiTensor
-    first_live: nl.NkiTensor  # fp32: a query may see the run's tokens first_live:stop_live
-    stop_live: nl.NkiTensor
+    stop_live: nl.NkiTensor  # fp32: a query may see the run's tokens first_live:stop_live
+    first_live: Any  # None if the window holds the whole table
 
 
 @dataclass
@@ -38,9 +38,8 @@ class Group(nl.NKIObject):
     count: int  # of runs
     runs: Any = None
     column: int = 0  # of `runs`
-    raw_keys: Any = None  # SBUF [runs, KV heads, run * d]
+    raw_keys: Any = None  # SBUF [runs, KV heads, run * d], until `clean` makes words of them
     raw_values: Any = None
-    keys: Any = None  # SBUF [KV heads * d, runs, ...]: free axes in the order of positions
     values: Any = None  # SBUF [runs, run, KV heads * d]
 
 
@@ -103,7 +102,9 @@ def _transposed_pairs(pairs: nl.NkiTensor, dtype: Any) -> nl.NkiTensor:
     return result.view(dtype).reshape_dim(2, (count, 2)).permute((0, 2, 1, 3))
 
 
-def _transposed_keys(group: Group, words: nl.NkiTensor) -> nl.NkiTensor:
+def transposed_keys(group: Group) -> nl.NkiTensor:
+    """Cleaned keys as [KV heads * d, runs, ...], the free axes in the order of positions."""
+    words = group.raw_keys
     dtype = matmul_dtype(group.cache.keys.dtype)
     is_packed = group.cache.is_packed
     if is_packed and not is_gen2():
@@ -117,20 +118,18 @@ def _transposed_keys(group: Group, words: nl.NkiTensor) -> nl.NkiTensor:
     return result.permute((0, 2, 1))
 
 
-def prepare(group: Group, owners: nl.NkiTensor) -> None:
-    """Fill `keys` and `values`. `owners` comes from `byte_tokens`."""
+def clean(group: Group, owners: nl.NkiTensor) -> None:
+    """Fill `values`, and clean the keys. `owners` comes from `byte_tokens`."""
     tokens = owners[: group.count, :]
-    live = apply(
-        tokens, nl.greater_equal, _column(group, group.runs.first_live), nl.multiply, 255.0
-    )
-    live = combine(
-        tokens, nl.less, _column(group, group.runs.stop_live), nl.multiply, live, nl.uint8
-    )
+    first = group.runs.first_live
+    stop = _column(group, group.runs.stop_live)
+    live = apply(tokens, nl.less, stop, nl.multiply, 255.0, nl.uint8)
+    if first != None:
+        live = combine(tokens, nl.greater_equal, _column(group, first), nl.multiply, live, nl.uint8)
     # An operand in PSUM doubles the Vector engine's rate.
     masks = nl.ndarray((group.count, live.shape[1] // _WORD_BYTES), dtype=nl.int32, buffer=nl.psum)
     nisa.tensor_copy(dst=masks, src=live.view(nl.int32), engine=nisa.engine.vector)
     value_mask = masks[:, : group.run]
     key_mask = masks[:, group.run :] if group.cache.is_packed else value_mask
-    keys = _cleaned(group.raw_keys, key_mask)
+    group.raw_keys = _cleaned(group.raw_keys, key_mask)
     group.values = _cleaned(group.raw_values, value_mask).view(matmul_dtype(group.raw_values.dtype))
-    group.keys = _transposed_keys(group, keys)

@@ -57,20 +57,17 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     begin_look_ups(attention)
     load_scales(cache)
     gather_first_visit(attention)
-    run(qkv_work[:-2])
-    run(output_loads)
+    run(qkv_work[:-1] + output_loads)
     prepare_first_visit(attention)
-    # Finding the slots is free while the weights arrive, unless there are many keys to prepare.
-    is_short = len(attention.visits) == 1
-    destinations = find_destinations(shape, cache, plan.written) if is_short else []
-    run(qkv_work[-2:])
+    run(qkv_work[-1:])
     attend(attention)
-    if not is_short:
-        destinations = find_destinations(shape, cache, plan.written)
+    destinations = find_destinations(shape, cache, plan.written)
     if plan.is_split:
         step = max(1, _EXCHANGE_ELEMENTS // output.shape[0])
         for tile in range(0, attention.output.shape[1], step):
             part = attention.output[:, tile : min(attention.output.shape[1], tile + step), :]
             nisa.tensor_tensor(dst=part, data1=part, data2=from_other_core(part), op=nl.add)
+    half = len(output_work) // 2
+    run(output_work[:half])
     store_new_tokens(features, cache, destinations)
-    run(output_work)
+    run(output_work[half:])
