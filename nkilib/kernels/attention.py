@@ -132,42 +132,78 @@ def multiply_keys(dst: nl.NkiTensor, queries: nl.NkiTensor, first: int, keys: nl
     )
 
 
+def _begin_scores(unit: Unit) -> None:
+    rows, heads = unit.state.negated_peak.shape
+    unit.scores = sbuf((rows, heads, _key_count(unit.block)), nl.float32)
+    unit.peaks = sbuf((rows, heads, len(unit.block.chunks)), nl.float32)
+
+
+def _multiply_heads(banks: nl.NkiTensor, state: Softmax, first: int, chunk: Chunk) -> None:
+    """Scores of the heads from `first` on into PSUM [rows, one or two heads, keys].
+
+    Each head has its own banks: halves of the array that run together cannot share one.
+    """
+    column = 0
+    for part in chunk.parts:
+        width = part.size // part.shape[0]
+        for head in range(first, first + banks.shape[1]):
+            dst = banks[:, head - first, column : column + width]
+            multiply_keys(dst, state.queries[head], state.first_partitions[head], part)
+        column += width
+
+
 def _score(unit: Unit, step: int) -> None:
     """One chunk against two heads."""
-    state = unit.state
     chunks = unit.block.chunks
-    rows, heads = state.negated_peak.shape
+    rows, heads = unit.state.negated_peak.shape
     if step == 0:
-        unit.scores = sbuf((rows, heads, _key_count(unit.block)), nl.float32)
-        unit.peaks = sbuf((rows, heads, len(chunks)), nl.float32)
+        _begin_scores(unit)
     pair, index = divmod(step, len(chunks))
     chunk = chunks[index]
     start = 0
     for earlier in chunks[:index]:
         start += earlier.width
-    first = 2 * pair
-    stop = min(first + 2, heads)
-    # Whole banks each: two halves of the array that run together cannot write to the same one.
-    sums = psum((rows, stop - first, ceil_div(chunk.width, BANK) * BANK))
-    column = 0
-    for part in chunk.parts:
-        width = part.size // part.shape[0]
-        for head in range(first, stop):
-            dst = sums[:, head - first, column : column + width]
-            multiply_keys(dst, state.queries[head], state.first_partitions[head], part)
-        column += width
+    own = slice(2 * pair, min(2 * pair + 2, heads))
+    sums = psum((rows, min(2, heads - 2 * pair), ceil_div(chunk.width, BANK) * BANK))
+    _multiply_heads(sums, unit.state, 2 * pair, chunk)
     scores = unit.scores[:, :, start : start + chunk.width]
-    has_peaks = False
-    if unit.block.fold != None:
-        fold_scores(scores[:, first:stop, :], sums[:, :, : 2 * TILE], unit.block.fold)
-    else:
-        peaks = unit.peaks[:, first:stop, index : index + 1]
-        sums = sums[:, :, : chunk.width]
-        has_peaks = evict_scores(scores[:, first:stop, :], sums, chunk.mask, peaks)
-    if stop == heads and not has_peaks:
-        nisa.tensor_reduce(dst=unit.peaks[:, :, index], op=nl.maximum, data=scores, axis=2)
-    if stop == heads and index == len(chunks) - 1:
-        _raise_peak(unit)
+    peaks = unit.peaks[:, own, index : index + 1]
+    has_peaks = evict_scores(scores[:, own, :], sums[:, :, : chunk.width], chunk.mask, peaks)
+    if 2 * pair + 2 >= heads:
+        if not has_peaks:
+            nisa.tensor_reduce(dst=unit.peaks[:, :, index], op=nl.maximum, data=scores, axis=2)
+        if index == len(chunks) - 1:
+            _raise_peak(unit)
+
+
+def _score_folded(unit: Unit, first: int) -> None:
+    """Two pairs of heads, or else what is left of one, since two tiles fill only half a bank."""
+    rows, heads = unit.state.negated_peak.shape
+    if first == 0:
+        _begin_scores(unit)
+    pairs = 2 if heads - first >= 4 else 1
+    count = min(2, heads - first)
+    sums = psum((rows, count, 2, 2 * TILE)).permute((0, 2, 1, 3))[:, :pairs]
+    for pair in range(pairs):
+        _multiply_heads(sums[:, pair], unit.state, first + 2 * pair, unit.block.chunks[0])
+    scores = unit.scores[:, first : first + pairs * count, :].reshape_dim(1, (pairs, count))
+    fold_scores(scores, sums, unit.block.fold)
+
+
+def _find_folded_peaks(unit: Unit, _: int) -> None:
+    nisa.tensor_reduce(dst=unit.peaks[:, :, 0], op=nl.maximum, data=unit.scores, axis=2)
+    _raise_peak(unit)
+
+
+def _score_tasks(unit: Unit) -> list[Task]:
+    heads = len(unit.state.queries)
+    if unit.block.fold == None:
+        return _steps(_score, unit, ceil_div(heads, 2) * len(unit.block.chunks))
+    tasks: list[Task] = []
+    for first in range(0, heads, 2):
+        if first % 4 == 0 or heads - first == 1:
+            tasks.append((1, _score_folded, unit, first))
+    return tasks + [(1, _find_folded_peaks, unit, 0)]
 
 
 def _raise_peak(unit: Unit) -> None:
@@ -327,10 +363,7 @@ class Pipeline(nl.NKIObject):
 
     def step(self, unit: Any) -> list[Task]:
         """The tasks that take in a unit, or None, and move the others on by one stage."""
-        tasks: list[Task] = []
-        if unit != None:
-            pairs = ceil_div(len(unit.state.queries), 2)
-            tasks = _steps(_score, unit, pairs * len(unit.block.chunks))
+        tasks = [] if unit == None else _score_tasks(unit)
         if self.to_transpose != None:
             tasks = interleave(tasks, _transpose_tasks(self.to_transpose))
         if self.to_exponentiate != None:

@@ -32,10 +32,10 @@ def make_fold() -> Fold:
 
 
 def fold_scores(dst: nl.NkiTensor, sums: nl.NkiTensor, fold: Fold) -> None:
-    """SBUF [queries, heads, 128] from PSUM [queries, heads, 256], the older tile first."""
-    scalar_copy(dst, sums[:, :, :TILE])
-    is_own = repeat(fold.by_query, 1, dst.shape[1])
-    nisa.tensor_copy_predicated(dst=dst, src=sums[:, :, TILE:], predicate=is_own)
+    """SBUF [queries, pairs, heads, 128] from PSUM [..., 256], the older tile first."""
+    scalar_copy(dst, sums[..., :TILE])
+    is_own = repeat(repeat(fold.by_query, 1, dst.shape[2]), 1, dst.shape[1])
+    nisa.tensor_copy_predicated(dst=dst, src=sums[..., TILE:], predicate=is_own)
 
 
 def unfold(older: nl.NkiTensor, own: nl.NkiTensor, fold: Fold) -> None:
