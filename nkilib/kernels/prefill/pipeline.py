@@ -34,12 +34,12 @@ from nkilib.kernels.prefill.token_tiles import (
     finish_tasks,
     load_tasks,
     new_tile,
-    opening_tasks,
+    plan_opening,
     project_tasks,
 )
 from nkilib.kernels.prefill.wide import plan_sweeps, wide_tasks
 from nkilib.kernels.tables import Table, cover
-from nkilib.kernels.tasks import Task, interleave, run
+from nkilib.kernels.tasks import Task, interleave, pause, run, total_weight
 
 
 @dataclass
@@ -201,40 +201,46 @@ def _filler_tasks(ends: Ends, stream: list[Work], now: int) -> list[Task]:
     return opening + interleave(qkv, early) + interleave(output, late)
 
 
-def _open_pass(ends: Ends, stream: list[Work]) -> None:
-    """Project the first tiles. DMAs queue, so the small ones go between those of the weights."""
+def _open_pass(ends: Ends, stream: list[Work]) -> list[Task]:
+    """Project the first tile, and return what is left of the second.
+
+    DMAs queue, so the small ones go between those of the weights.
+    """
     tiles = []
     for work in stream:
         tiles.append(work.tile)
-    loads, projections = opening_tasks(ends.source, tiles)
-    last_loads = len(loads) - len(loads) // 4
-    last_matmuls = len(projections) - len(projections) // 4
-    run(loads[:1])
+    opening = plan_opening(ends.source, tiles)
+    last_loads = len(opening.loads) - len(opening.loads) // 4
+    run(opening.loads[:1])
     for work in stream:
         _load_table(work, 0)
-    run(loads[1:last_loads])
+    run(opening.loads[1:last_loads])
     for work in stream:
         _read_prior((work, ends.sink), 0)
-    run(loads[last_loads:])
+    run(opening.loads[last_loads:])
     for work in stream:
         _find_slots(work, 0)
-    run(projections[:last_matmuls])
+    run(opening.shared)
     for work in stream:
         _begin_history(work, 0)
-    run(projections[last_matmuls:])
+    run(opening.endings[0])
+    return opening.endings[1] if len(stream) > 1 else []
 
 
 def run_pass(ends: Ends, plan: Pass) -> None:
     load_priors(ends.cache)
     stream = _plan_work(ends, plan)
-    _open_pass(ends, stream[:OPENING_TILES])
+    second_tile = _open_pass(ends, stream[:OPENING_TILES])
+    run(interleave(second_tile, _filler_tasks(ends, stream, -1)))
     pipeline = Pipeline()
-    for now in range(-1, len(stream) + 2):
+    for now in range(len(stream) + 2):
         work = _at(stream, now)
         if is_narrow(ends.shape):
             attention = narrow_tasks(pipeline, work if work != None and work.has_queries else None)
         else:
             attention = wide_tasks(work, _at(stream, now - 1))
+        if work == None:
+            attention.append(pause(total_weight(attention)))  # the last tile's projection waits
         tasks = interleave(_filler_tasks(ends, stream, now), attention)
         if now == 0 and ends.output_weights != None:
             tasks = interleave(tasks, ends.output_weights.loads + ends.output_weights.bias_loads)

@@ -145,27 +145,44 @@ def project_tasks(source: Source, tile: TokenTile) -> Step:
     return tasks, owed
 
 
-def opening_tasks(source: Source, tiles: list[TokenTile]) -> tuple[list[Task], list[Task]]:
-    """Load the weights, and project a pass's first tiles as they arrive. Returns DMAs and work."""
-    loads: list[Task] = []
-    work: list[Task] = []
+@dataclass
+class Opening(nl.NKIObject):
+    """The start of a pass, whose first tiles are projected while the weights arrive."""
+
+    loads: list[Task]
+    shared: list[Task]  # the matmuls that the tiles go through together
+    endings: list[list[Task]]  # and each tile's last ones, so that the first is done early
+
+
+def plan_opening(source: Source, tiles: list[TokenTile]) -> Opening:
+    opening = Opening([], [], [])
     if source.hidden == None:
         for tile in tiles:
-            loads.extend(project_tasks(source, tile)[0])
-        return loads, work
-    banks = []
-    weights = source.weights.loads
+            opening.loads.extend(project_tasks(source, tile)[0])
+            opening.endings.append([])
+        return opening
+    weights = source.weights
+    slices = len(weights.slices)
+    together = slices * 3 // 4
+    open_banks: list[Product] = []
     for index in range(len(tiles)):
         arrival, transposes = load_tasks(source, tiles[index])
-        loads.extend(weights[index : index + 1] + arrival)
-        work.extend(transposes + _padding_tasks(tiles[index]))
-        banks.extend(_products(source, tiles[index]))
-    last = len(source.weights.slices) - 1
-    work.extend(slice_by_slice(banks[:_OPENING_BANKS], 0, last))
-    for index in range(len(banks)):
-        work.extend(slice_by_slice([banks[index]], last if index < _OPENING_BANKS else 0, last + 1))
-        work.extend(finishing_tasks(banks[index].context))
-    return loads + weights[len(tiles) :], work
+        opening.loads.extend(weights.loads[index : index + 1] + arrival)
+        opening.shared.extend(transposes + _padding_tasks(tiles[index]))
+        banks = _products(source, tiles[index])
+        banks = banks[-1:] + banks[:-1]  # every query waits for the keys
+        early = banks[: max(0, _OPENING_BANKS - len(open_banks))]
+        open_banks.extend(early)
+        ending = slice_by_slice(early, together, slices - 1)
+        for bank in range(len(banks)):
+            ending.extend(
+                slice_by_slice([banks[bank]], slices - 1 if bank < len(early) else 0, slices)
+            )
+            ending.extend(finishing_tasks(tiles[index].rotation))
+        opening.endings.append(ending)
+    opening.loads.extend(weights.loads[len(tiles) :])
+    opening.shared.extend(slice_by_slice(open_banks, 0, together))
+    return opening
 
 
 def finish_tasks(
@@ -193,17 +210,18 @@ def project_and_store(shape: Geometry, source: Source, plan: Pass, outputs: Any)
     for span in plan.spans:
         for index in range(span.first, span.stop):
             tiles.append(new_tile(shape, plan.heads, span.sequence, index, True))
-    loads, work = opening_tasks(source, tiles[:OPENING_TILES])
-    for index in range(min(OPENING_TILES, len(tiles)) - 1, len(tiles)):
-        if index >= OPENING_TILES:
+    opening = plan_opening(source, tiles[:OPENING_TILES])
+    run(opening.loads + opening.shared)
+    for index in range(len(tiles)):
+        if index < OPENING_TILES:
+            work = opening.endings[index]
+        else:
             work, owed = project_tasks(source, tiles[index])
             work.extend(owed)
-        if index + 1 < len(tiles):
+        if index + 1 >= OPENING_TILES and index + 1 < len(tiles):
             arrival, transposes = load_tasks(source, tiles[index + 1])
-            loads = loads + arrival
-            work = work[: len(work) // 2] + interleave(work[len(work) // 2 :], transposes)
-        for tile in tiles[0 if index < OPENING_TILES else index : index + 1]:
-            for pair in feature_moves(tile, outputs):
-                work.append(dma_task(pair[1], pair[0]))
-        run(loads + work)
-        loads = []
+            half = len(work) // 2
+            work = arrival + work[:half] + interleave(work[half:], transposes)
+        for pair in feature_moves(tiles[index], outputs):
+            work.append(dma_task(pair[1], pair[0]))
+        run(work)
