@@ -22,10 +22,8 @@ from typing import Any
 from nkilib._nki import sdk_installed
 from nkilib._overlay import OUR_FOLDER
 from nkilib.errors import BackendError, ConfigError
-from nkilib.targets import TARGET_VARIABLE, Target, get_target
+from nkilib.targets import CORES_VARIABLE, SIMULATOR_VARIABLE, TARGET_VARIABLE, Target, get_target
 
-SIMULATOR_VARIABLE = "NKI_SIMULATOR"
-CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 PACKAGES = ("nki", "neuronx-cc", "torch-neuronx")
 E4M3FN_FLAG = "--internal-hlo2tensorizer-options=--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
 SYSTEM_ROOT = Path("/")

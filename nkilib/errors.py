@@ -11,3 +11,7 @@ class ConfigError(NkilibError, ValueError):
 
 class BackendError(NkilibError, RuntimeError):
     """The back end that a call needs is not chosen, not installed or has no device."""
+
+
+class MissingExtraError(NkilibError, ImportError):
+    """A feature needs a package that only one of the optional extras installs."""

@@ -16,7 +16,7 @@ from typing import Any
 from nkilib import _sdk
 from nkilib._inplace import kernel_function, returned_parameters
 from nkilib.errors import BackendError, ConfigError
-from nkilib.targets import TARGET_VARIABLE, Target, get_target
+from nkilib.targets import CORES_VARIABLE, SIMULATOR_VARIABLE, TARGET_VARIABLE, Target, get_target
 
 __all__ = ["BACKENDS", "Launch", "Launcher", "launch", "observe", "resolve"]
 
@@ -152,7 +152,7 @@ def observe(callback: Callable[[Launch], object]) -> Iterator[None]:
 
 
 def _simulator_switch() -> bool:
-    return os.environ.get(_sdk.SIMULATOR_VARIABLE) == "1"
+    return os.environ.get(SIMULATOR_VARIABLE) == "1"
 
 
 def _default_backend() -> str:
@@ -177,11 +177,11 @@ def _named_target(target: Target | str | None) -> Target:
 
 def _runtime_cores(target: Target) -> int:
     """The core count that the Neuron runtime would use (rule O4)."""
-    text = os.environ.get(_sdk.CORES_VARIABLE, "").strip()
+    text = os.environ.get(CORES_VARIABLE, "").strip()
     allowed = [str(count) for count in range(1, target.max_cores + 1)]
     if text and text not in allowed:
         raise ConfigError(
-            f"{_sdk.CORES_VARIABLE} is {text!r}; {target.name} takes {' or '.join(allowed)}"
+            f"{CORES_VARIABLE} is {text!r}; {target.name} takes {' or '.join(allowed)}"
         )
     return int(text or target.max_cores)
 
@@ -203,7 +203,7 @@ def _device_launcher(target: Target | str | None, cores: int | None) -> Launcher
     if launcher.cores != _runtime_cores(chip):
         raise ConfigError(
             f"cores is {cores}, but the Neuron runtime uses {_runtime_cores(chip)}; set "
-            f"{_sdk.CORES_VARIABLE}={cores} before the process starts"
+            f"{CORES_VARIABLE}={cores} before the process starts"
         )
     return launcher
 

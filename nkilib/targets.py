@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from nkilib.errors import ConfigError
 
 TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
+CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
+SIMULATOR_VARIABLE = "NKI_SIMULATOR"
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,8 @@
 import pytest
 
 from hw_tests.catalog import CHIPS, chip_id
-from nkilib._sdk import CORES_VARIABLE, SIMULATOR_VARIABLE
 from nkilib.launch import resolve
-from nkilib.targets import TARGET_VARIABLE
+from nkilib.targets import CORES_VARIABLE, SIMULATOR_VARIABLE, TARGET_VARIABLE
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -10,11 +10,11 @@ from nkilib import _sdk
 from nkilib._inplace import kernel_function, returned_parameters
 from nkilib.errors import BackendError, ConfigError
 from nkilib.launch import BACKENDS, launch, observe, resolve
-from nkilib.targets import TARGET_VARIABLE, TRN1, TRN2, TRN3
+from nkilib.targets import CORES_VARIABLE, TARGET_VARIABLE, TRN1, TRN2, TRN3
 from simulator_tests.package.mock_sdk import write_files
 from simulator_tests.package.toy_kernels import exchange
 
-CORES = _sdk.CORES_VARIABLE
+CORES = CORES_VARIABLE
 
 
 def _arrays(dtype=np.float32):
