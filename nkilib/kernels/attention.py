@@ -300,7 +300,6 @@ def _weigh(unit: Unit, _: int) -> None:
 def _accumulate(unit: Unit, _: int) -> None:
     state = unit.state
     sums = unit.weighted
-    rows, heads, d_head = sums.shape
     if unit.is_first:
         state.total = unit.sums
         state.weighted = sums
@@ -308,15 +307,26 @@ def _accumulate(unit: Unit, _: int) -> None:
             state.weighted = sbuf(sums.shape, nl.float32)
             scalar_copy(state.weighted, sums)
     else:
-        for head in range(heads):
+        for head in range(sums.shape[1]):
             decay = unit.decay[:, head : head + 1]
             _decay_and_add(state.total[:, head : head + 1], decay, unit.sums[:, head : head + 1])
             _decay_and_add(state.weighted[:, head, :], decay, sums[:, head, :])
     if unit.is_last:
-        inverse = sbuf((rows, heads), nl.float32)
-        nisa.reciprocal(dst=inverse, data=state.total)
+        _normalise(unit)
+
+
+def _normalise(unit: Unit) -> None:
+    state = unit.state
+    _, heads, d_head = state.output.shape
+    inverse = sbuf(state.total.shape, nl.float32)
+    nisa.reciprocal(dst=inverse, data=state.total)
+    if unit.block.fold == None:
         factors = repeat(inverse, 2, d_head)
         nisa.tensor_tensor(dst=state.output, data1=state.weighted, data2=factors, op=nl.multiply)
+        return
+    for head in range(heads):  # folding leaves the Scalar engine the more idle one
+        factor = inverse[:, head : head + 1]
+        scalar_copy(state.output[:, head, :], state.weighted[:, head, :], factor)
 
 
 def _decay_and_add(running: nl.NkiTensor, decay: nl.NkiTensor, term: nl.NkiTensor) -> None:

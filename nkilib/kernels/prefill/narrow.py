@@ -20,7 +20,7 @@ from nkilib.kernels.prefill.state import (
 )
 from nkilib.kernels.tasks import Task
 
-HEADS_PER_UNIT = 4  # their results fill a PSUM bank at d 128
+_HEADS_PER_UNIT = 4  # their results fill a PSUM bank at d 128
 
 
 def begin_narrow(sequence: Sequence) -> None:
@@ -74,8 +74,8 @@ def _units(work: Work) -> list[Any]:
     group = heads_per_kv_head(sequence)
     units = []
     for kv_head in range(sequence.heads.kv_count):
-        for first in range(kv_head * group, (kv_head + 1) * group, HEADS_PER_UNIT):
-            stop = min(first + HEADS_PER_UNIT, (kv_head + 1) * group)
+        for first in range(kv_head * group, (kv_head + 1) * group, _HEADS_PER_UNIT):
+            stop = min(first + _HEADS_PER_UNIT, (kv_head + 1) * group)
             sinks = sequence.negated_sinks[:, first:stop]
             state = Softmax([], [], sequence.shape.scale, sinks, work.attended[:, first:stop, :])
             for head in range(first, stop):
