@@ -40,7 +40,10 @@ class Coverage:
 
     def overlaps(self, region: Region) -> bool:
         partitions, wanted = region
-        return any(members & partitions and held & wanted for members, held in self._groups)
+        for members, held in self._groups:  # noqa: SIM110 - a generator costs more than the test
+            if members & partitions and held & wanted:
+                return True
+        return False
 
     def held_by(self, partition: int) -> int:
         return next(held for members, held in self._groups if members >> partition & 1)

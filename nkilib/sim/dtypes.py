@@ -33,8 +33,10 @@ FP32 = frozenset({"float32", "tfloat32"})
 FP8 = frozenset({"float8_e4m3", "float8_e4m3fn", "float8_e5m2"})
 FLOATS = FP32 | FP8 | {"float16", "bfloat16"}
 PACKED = frozenset(name for name in NUMPY_TYPES if name.endswith("_x4"))
+FLOAT32 = NUMPY_TYPES["float32"]
 FP32_MIN = float(np.finfo(np.float32).min)
 
+_SIXTEEN = np.array(16, np.uint32)  # NumPy is slower with a Python integer
 _NAMES = {dtype: name for name, dtype in NUMPY_TYPES.items() if dtype.name == name}
 _NAMES[np.dtype(bool)] = "bool"
 
@@ -68,9 +70,9 @@ def _byte_values(dtype: str) -> np.ndarray:
 def decode(bits: np.ndarray, dtype: str) -> np.ndarray:
     """Float32 values of stored bit patterns. May share memory with `bits`."""
     if dtype == "bfloat16":
-        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+        return np.left_shift(bits, _SIXTEEN, dtype=BITS[4]).view(FLOAT32)
     if dtype in FP32:
-        return bits.view(np.float32)
+        return bits.view(FLOAT32)
     if dtype in FP8:
         return _byte_values(dtype).take(bits)
     if dtype in PACKED:

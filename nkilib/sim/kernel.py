@@ -9,8 +9,7 @@ from typing import Any
 
 from nkilib.errors import BackendError, ConfigError
 from nkilib.sim.context import running
-
-SIMULATOR_VARIABLE = "NKI_SIMULATOR"
+from nkilib.targets import SIMULATOR_VARIABLE
 
 
 class Kernel:

@@ -43,6 +43,15 @@ def analyse(shape: Dims, strides: Dims) -> Layout:
 
 
 @lru_cache(maxsize=8192)
+def in_memory(shape: Dims, strides: Dims, itemsize: int, pitch: int | None) -> tuple[Layout, Dims]:
+    """The layout within a partition, and the strides in bytes. Off chip there is no `pitch`."""
+    steps = tuple([stride * itemsize for stride in strides])
+    if pitch is None:
+        return analyse(shape, strides), steps
+    return analyse(shape[1:], strides[1:]), (pitch, *steps[1:])
+
+
+@lru_cache(maxsize=8192)
 def row_major(shape: Dims) -> Dims:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 

@@ -11,9 +11,12 @@ from nkilib.sim import dtypes
 from nkilib.sim.context import current_core
 from nkilib.sim.coverage import Region
 from nkilib.sim.errors import violation
-from nkilib.sim.layout import analyse, byte_mask
+from nkilib.sim.layout import byte_mask, in_memory
 from nkilib.sim.tensor import NkiTensor
 from nkilib.sim.trace import Access
+
+# Formats that NumPy's own cast from float32 rounds as the chip does.
+_CAST_BY_NUMPY = {name: dtypes.NUMPY_TYPES[name] for name in dtypes.FLOATS - {"tfloat32"}}
 
 
 class Operand:
@@ -21,6 +24,8 @@ class Operand:
 
     __slots__ = (
         "_bits",
+        "_byte_strides",
+        "_floats",
         "_format",
         "_region",
         "access",
@@ -40,8 +45,8 @@ class Operand:
     rows: np.ndarray | None = None  # see `Rows`
 
     def __init__(self, view: NkiTensor, offset: int) -> None:
-        self.storage = view._storage
-        buffer = view._storage.buffer
+        self.storage = storage = view._storage
+        buffer = storage.buffer
         self.space = buffer.space
         self.shape = shape = view.shape
         self.strides = strides = view.strides
@@ -50,26 +55,26 @@ class Operand:
             self._format = current_core().e4m3_format(dtype)
         itemsize = dtypes.ITEMSIZE[dtype]
         if view._on_chip:
-            self.layout = layout = analyse(shape[1:], strides[1:])
-            self.partitions = shape[0]
-            self.start, offset = divmod(offset, strides[0])
+            pitch, partitions = storage.pitch, shape[0]
+            start, offset = divmod(offset, strides[0])
         else:
-            self.layout = layout = analyse(shape, strides)
-            self.partitions, self.start = 1, 0
+            pitch, partitions, start = None, 1, 0
+        layout, self._byte_strides = in_memory(shape, strides, itemsize, pitch)
+        self.layout = layout
+        self.partitions, self.start = partitions, start
         self.offset = offset  # elements, within a partition
         self.free = layout.size
         self.index: Any = None  # the operand or register that gave a run-time address
         self.fit_to_compute = False
         self._bits: np.ndarray | None = None
+        self._floats: np.ndarray | None = None
         self._region: Region | None = None
         low, high = (offset + layout.low) * itemsize, (offset + layout.high + 1) * itemsize
-        self.access = Access(
-            buffer, self.start, self.partitions, low, high, layout.pattern, dtype, itemsize
-        )
+        self.access = Access(buffer, start, partitions, low, high, layout.pattern, dtype, itemsize)
         if (
             low < 0
             or high > buffer.partition_bytes
-            or not 0 <= self.start <= buffer.partitions - self.partitions
+            or not 0 <= start <= buffer.partitions - partitions
         ):
             raise violation(
                 "M9",
@@ -112,18 +117,22 @@ class Operand:
             and self.free * self.access.itemsize == buffer.partition_bytes
         )
 
+    def _elements(self, dtype: np.dtype) -> np.ndarray:
+        storage = self.storage
+        first = storage.base + self.start * storage.pitch + self.offset * self.access.itemsize
+        return np.ndarray(self.shape, dtype, storage.bytes, first, self._byte_strides)
+
     def bits(self) -> np.ndarray:
         """The elements as unsigned integers, sharing memory with the storage."""
         if self._bits is None:
-            storage, itemsize = self.storage, self.access.itemsize
-            strides = [stride * itemsize for stride in self.strides]
-            if self.space != "hbm":
-                strides[0] = storage.pitch
-            first = storage.base + self.start * storage.pitch + self.offset * itemsize
-            self._bits = np.ndarray(
-                self.shape, dtypes.BITS[itemsize], storage.bytes, first, strides
-            )
+            self._bits = self._elements(dtypes.BITS[self.access.itemsize])
         return self._bits
+
+    def floats(self) -> np.ndarray:
+        """As `bits`, in the tile's own float format. Not for an operand with a run-time index."""
+        if self._floats is None:
+            self._floats = self._elements(_CAST_BY_NUMPY[self._format])
+        return self._floats
 
     def store_bits(self, bits: np.ndarray) -> None:
         self.bits()[...] = bits.reshape(self.shape)
@@ -136,10 +145,20 @@ class Operand:
 
     def load(self) -> np.ndarray:
         """Float32 [partitions, free]. It may share memory with the storage: do not modify it."""
-        return dtypes.decode(self.bits(), self._format).reshape(self.partitions, self.free)
+        if self._format == "float32" and self.index is None:
+            values = self.floats()
+        else:
+            values = dtypes.decode(self.bits(), self._format)
+        if len(self.shape) == 2 and self.space != "hbm":
+            return values
+        return values.reshape(self.partitions, self.free)
 
     def store(self, values: np.ndarray) -> None:
-        self.store_bits(self.encode(values))
+        if self._format in _CAST_BY_NUMPY and values.dtype is dtypes.FLOAT32 and self.index is None:
+            shape = self.shape
+            self.floats()[...] = values if values.shape == shape else values.reshape(shape)
+        else:
+            self.store_bits(self.encode(values))
 
     def load_bits(self) -> np.ndarray:
         return self.bits().reshape(self.partitions, self.free)

@@ -10,6 +10,8 @@ import numpy as np
 
 from nkilib.sim.errors import violation
 
+_BOOL = np.dtype(bool)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operator:
@@ -43,7 +45,7 @@ class Operator:
             result = self.function(left)
         else:
             result = self.function(right, left) if reverse else self.function(left, right)
-        return result.astype(np.float32) if result.dtype == np.bool_ else result
+        return result.astype(np.float32) if result.dtype is _BOOL else result
 
     def reduce(self, values: np.ndarray, axis: int = -1) -> np.ndarray:
         if isinstance(self.function, np.ufunc):

@@ -8,16 +8,15 @@ from typing import Any
 from nkilib.errors import ConfigError
 from nkilib.sim.arguments import Arguments
 from nkilib.sim.core import Core, ValuesNeeded
-from nkilib.sim.errors import Source, strict_violation, violation
+from nkilib.sim.errors import Source, enter_kernel, strict_violation, violation
 from nkilib.sim.kernel import Kernel
 from nkilib.sim.launch import Launch
 from nkilib.sim.liveness import check_capacity
 from nkilib.sim.rebind import for_simulator
 from nkilib.sim.trace import Trace
-from nkilib.targets import Target, get_target
+from nkilib.targets import CORES_VARIABLE, Target, get_target
 
 STRICT_VARIABLE = "NKILIB_SIM_STRICT"
-CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 
 
 def simulate_kernel(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +87,7 @@ def _run(
     def program() -> Any:
         values = arguments.for_core()
         positional = [values.pop(name) for name in names]
-        return kernel.func(*positional, **values)
+        return enter_kernel(kernel.func, positional, values)
 
     cores, results = launch.run(program)
     for core in cores:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nkilib.sim.coverage import Coverage, Region
-from nkilib.sim.dtypes import INTEGERS
+from nkilib.sim.dtypes import BITS, INTEGERS
 from nkilib.sim.trace import Access, Buffer
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Storage:
             if self.argument is not None:
                 self._bytes = _bit_patterns(self.argument).ravel().view(np.uint8)
             else:
-                self._bytes = np.empty(self.buffer.partitions * self.pitch, np.uint8)
+                self._bytes = np.empty(self.buffer.partitions * self.pitch, BITS[1])
                 self._bytes.fill(self.fill)
         return self._bytes
 

@@ -21,6 +21,10 @@ from nkilib.sim.registers import VirtualRegister
 from nkilib.sim.storage import Storage
 
 _EVERYTHING = slice(None)
+_PLAIN_BOUNDS = frozenset({int, type(None)})
+_MAX_REMEMBERED_SLICES = 2**14
+# (shape, strides, on chip, indices) of a static view: the shape, strides and offset that result.
+_slicings: dict[tuple[Any, ...], tuple[Dims, Dims, int]] = {}
 
 
 class Indirection(NamedTuple):
@@ -148,16 +152,36 @@ class NkiTensor(NKIObject):
 
     def __getitem__(self, key: Any) -> NkiTensor:
         keys = key if type(key) is tuple else (key,)
+        signature: tuple[Any, ...] = ()
+        for item in keys:
+            if type(item) is int:
+                signature += (item,)
+            elif (
+                type(item) is slice
+                and type(item.start) in _PLAIN_BOUNDS  # 2.0 equals 2, but is refused
+                and type(item.stop) in _PLAIN_BOUNDS
+                and type(item.step) in _PLAIN_BOUNDS
+            ):
+                signature += ((item.start, item.stop, item.step),)
+            else:
+                return self._index(keys)
         # Kernels take the same slice again and again, and a view remembers its checks.
-        try:
-            signature = tuple([k if type(k) is int else (k.start, k.stop, k.step) for k in keys])
-        except AttributeError:
-            return self._index(keys)
         if self._slices is None:
             self._slices = {}
-        view = self._slices.get(signature)
-        if view is None:
-            view = self._slices[signature] = self._index(keys)
+        elif view := self._slices.get(signature):
+            return view
+        # They also slice every tile of one shape alike.
+        slicing = (self.shape, self.strides, self._on_chip, signature)
+        if self._indirection is not None:
+            view = self._index(keys)
+        elif known := _slicings.get(slicing):
+            view = self._derive(known[0], known[1], self.offset + known[2])
+        else:
+            view = self._index(keys)
+            if len(_slicings) >= _MAX_REMEMBERED_SLICES:
+                _slicings.clear()
+            _slicings[slicing] = (view.shape, view.strides, view.offset - self.offset)
+        self._slices[signature] = view
         return view
 
     def _index(self, keys: tuple[Any, ...]) -> NkiTensor:
@@ -175,19 +199,9 @@ class NkiTensor(NKIObject):
                 continue
             if dim >= len(shape):
                 raise violation("M4", f"{len(keys)} indices are too many for {self}")
-            size, stride = shape[dim], strides[dim]
+            stride = strides[dim]
             if type(item) is slice:
-                start, stop = item.start, item.stop
-                if item == _EVERYTHING:
-                    start, count, step = 0, size, 1
-                elif (
-                    type(start) is type(stop) is int
-                    and 0 <= start < stop <= size
-                    and item.step is None
-                ):
-                    count, step = stop - start, 1
-                else:
-                    start, count, step = self._bounds(dim, item)
+                start, count, step = self._bounds(dim, item)
                 offset += start * stride
                 new_shape.append(count)
                 new_strides.append(stride * step)
@@ -225,9 +239,12 @@ class NkiTensor(NKIObject):
 
     def _bounds(self, dim: int, item: builtins.slice) -> tuple[int, int, int]:
         size = self.shape[dim]
-        start = 0 if item.start is None else as_int(item.start)
-        stop = size if item.stop is None else as_int(item.stop)
-        step = 1 if item.step is None else as_int(item.step)
+        try:
+            start = 0 if item.start is None else as_int(item.start)
+            stop = size if item.stop is None else as_int(item.stop)
+            step = 1 if item.step is None else as_int(item.step)
+        except TypeError:
+            raise violation("M4", f"the bounds of {item!r} must be integers") from None
         start, stop = start + size * (start < 0), stop + size * (stop < 0)
         if step < 1:
             raise violation("M4", f"a slice's step must be at least 1, not {step}")

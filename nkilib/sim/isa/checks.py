@@ -30,7 +30,7 @@ def tile(core: Core, view: Any, role: str, rule: str, *, group: int = 0) -> Oper
     if type(view) is not NkiTensor or not view._on_chip:
         raise violation(rule, f"{role} must be in SBUF or PSUM, not {tensor(view, role)}")
     if view._indirection is None:
-        operand = static_operand(view)
+        operand = view._operand or static_operand(view)
         if operand.fit_to_compute:
             return operand
     else:
@@ -41,7 +41,8 @@ def tile(core: Core, view: Any, role: str, rule: str, *, group: int = 0) -> Oper
         operand = indirect.resolve(core, view, group=group)
     if operand.start or operand.access.buffer.address:
         check_start(operand, operand.partitions, role)
-    check_free_dims(core, operand, role)
+    if len(operand.shape) > 4:
+        check_free_dims(core, operand, role)
     if not operand.layout.fits_fields:
         raise violation(
             "M5", f"{role} has pattern {view.get_pattern()}; counts are uint16 and strides int16"

@@ -18,6 +18,8 @@ _INDEX_GROUP = 32  # partitions that share the offsets of an .indirect() view
 
 
 def _check_input_types(core: Core, stationary: Operand, moving: Operand) -> None:
+    if stationary.dtype == moving.dtype == "bfloat16":
+        return
     for role, operand in (("stationary", stationary), ("moving", moving)):
         checks.typed(operand, dtypes.FLOATS, role, "I1")
         if operand.dtype == "float8_e4m3fn":
@@ -61,12 +63,12 @@ def _tiling(core: Core, position: Any, size: Any) -> tuple[tuple[int, ...], tupl
     return tuple(position), tuple(size)
 
 
-def _check_starts(core: Core, position: tuple[int, ...], dst: Operand, *inputs: Operand) -> None:
+def _check_starts(
+    core: Core, position: tuple[int, ...], dst: Operand, left: Operand, right: Operand
+) -> None:
     """Row r of the array reads partition r of SBUF; column c writes partition c of PSUM."""
-    if not core.strict:
-        return
-    starts = [operand.start for operand in inputs]
-    if dst.start != position[1] or any(start != position[0] for start in starts):
+    starts = [left.start, right.start]
+    if core.strict and (dst.start != position[1] or starts != [position[0]] * 2):
         raise strict_violation(
             "I3",
             f"the inputs start at partitions {starts} and dst at {dst.start}, which does not "
@@ -205,7 +207,7 @@ def _multiply(
     routes = is_transpose and core.generation > 2  # moves values, so that a NaN stays in place
     product = a[b.argmax(axis=0)].T if routes else a.T @ b
     if adds is True and dst.dtype == "float32" and dst.index is None:
-        total = dst.bits().view(np.float32)
+        total = dst.floats()
         total += product.reshape(dst.shape)
     elif adds is False:
         dst.store(product)
@@ -238,7 +240,7 @@ def nc_transpose(
     step = core.issue("nc_transpose", unit, (result,), (source,), None, name)
     if step.computes and unit == "tensor" and core.generation == 2:
         values = source.load()
-        if np.isfinite(values).all():
+        if np.count_nonzero(np.isfinite(values)) == values.size:
             result.store(values.T)
         else:  # a true product with the identity, in which 0 x NaN spreads
             result.store(values.T @ np.eye(source.partitions, dtype=np.float32))
