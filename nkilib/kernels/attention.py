@@ -7,8 +7,8 @@ A `Unit` is a few heads' queries against one block of keys. In one step of the p
     unit n - 2  transpose     Tensor and Scalar on trn1, DMA from trn2 on
     unit n - 3  weigh         Tensor: P V             Vector: accumulate, at the end normalise
 
-Scores are query-major, so that maxima and sums run along the free axis. The sink is the state
-that a row starts from: its maximum is the sink, and its sum is 1.
+Scores are query-major, so that maxima and sums run along the free axis. The sink is the maximum
+that a row starts from, and one more column of its first block.
 """
 
 from dataclasses import dataclass
@@ -35,6 +35,7 @@ from nkilib.kernels.tasks import Task, interleave, pause
 PIPELINE_DEPTH = 3  # steps after its own until a unit is done
 # 2^60: stands for a sink of -inf. It is finite, yet far above any masked score.
 _NO_SINK = 1.152921504606847e18
+_SPARE = 16  # elements after the probabilities: room for a sink's term, in whole 32 bytes
 _HALF = TILE // 2
 
 
@@ -84,13 +85,14 @@ class Unit(nl.NKIObject):
     block: Block
     is_first: bool  # of its state's blocks
     is_last: bool
-    scores: Any = None  # SBUF [rows, heads, keys] fp32
+    logits: Any = None  # SBUF [rows, heads, keys and, in a first block, the sink] fp32
+    scores: Any = None  # the keys' part of them
     peaks: Any = None  # SBUF [rows, heads, chunks]
     old_peak: Any = None  # negated, like the state's
     new_peak: Any = None
     decay: Any = None  # SBUF [rows, heads]: exp(old peak - new peak)
     sums: Any = None  # SBUF [rows, heads]
-    probabilities: Any = None  # SBUF [rows, heads, keys] bf16, not normalised
+    probabilities: Any = None  # SBUF [rows, heads * keys + _SPARE] bf16, not normalised
     transposed: Any = None  # SBUF [128 (key), heads * tiles of values, rows]
     weighted: Any = None  # PSUM [rows, heads, d]
 
@@ -133,9 +135,14 @@ def multiply_keys(dst: nl.NkiTensor, queries: nl.NkiTensor, first: int, keys: nl
 
 
 def _begin_scores(unit: Unit) -> None:
-    rows, heads = unit.state.negated_peak.shape
-    unit.scores = sbuf((rows, heads, _key_count(unit.block)), nl.float32)
+    state = unit.state
+    rows, heads = state.negated_peak.shape
+    keys = _key_count(unit.block)
+    unit.logits = sbuf((rows, heads, keys + 1 if unit.is_first else keys), nl.float32)
+    unit.scores = unit.logits[:, :, :keys]
     unit.peaks = sbuf((rows, heads, len(unit.block.chunks)), nl.float32)
+    if unit.is_first:
+        scalar_copy(unit.logits[:, :, keys], state.negated_peak, -1.0 / state.scale)
 
 
 def _multiply_heads(banks: nl.NkiTensor, state: Softmax, first: int, chunk: Chunk) -> None:
@@ -218,30 +225,25 @@ def _raise_peak(unit: Unit) -> None:
 
 
 def _exponentiate(unit: Unit, head: int) -> None:
+    rows, heads, keys = unit.scores.shape
     if head == 0:
-        unit.probabilities = sbuf(unit.scores.shape, nl.bfloat16)
-        unit.decay = sbuf(unit.new_peak.shape, nl.float32)
-        unit.sums = sbuf(unit.new_peak.shape, nl.float32)
+        # Only the sum needs the sink's term. It lands on the next head's first key, which follows.
+        unit.probabilities = sbuf((rows, heads * keys + _SPARE), nl.bfloat16)
+        unit.sums = sbuf((rows, heads), nl.float32)
+        unit.decay = sbuf((rows, heads), nl.float32)
     shift = unit.new_peak[:, head : head + 1]
-    # In a row's first block the decay is the sink's term, and stays in the engine's accumulator.
+    if not unit.is_first:
+        old = unit.old_peak[:, head : head + 1]
+        nisa.activation(unit.decay[:, head : head + 1], nl.exp, old, bias=shift, scale=-1.0)
     nisa.activation(
-        dst=unit.decay[:, head : head + 1],
+        dst=unit.probabilities[:, head * keys : head * keys + unit.logits.shape[2]],
         op=nl.exp,
-        data=unit.old_peak[:, head : head + 1],
-        scale=-1.0,
-        bias=shift,
-        reduce_op=nl.add if unit.is_first else None,
-        reduce_cmd=nisa.reduce_cmd.reset_reduce if unit.is_first else nisa.reduce_cmd.idle,
-    )
-    nisa.activation(
-        dst=unit.probabilities[:, head, :],
-        op=nl.exp,
-        data=unit.scores[:, head, :],
+        data=unit.logits[:, head, :],
         scale=unit.state.scale,
         bias=shift,
         reduce_op=nl.add,
         reduce_res=unit.sums[:, head : head + 1],
-        reduce_cmd=nisa.reduce_cmd.reduce if unit.is_first else nisa.reduce_cmd.reset_reduce,
+        reduce_cmd=nisa.reduce_cmd.reset_reduce,
     )
 
 
@@ -253,7 +255,7 @@ def _make_room_for_transpose(unit: Unit) -> None:
 def _transpose_dense(unit: Unit, part: int) -> None:
     if part == 0:
         _make_room_for_transpose(unit)
-    source = unit.probabilities.flatten_dims(1, 2)
+    source = unit.probabilities[:, : unit.probabilities.shape[1] - _SPARE]
     dst = unit.transposed if unit.block.fold == None else unit.transposed[:, ::2, :]
     transpose_part(Transpose(dst, source, not is_gen2()), part)
 
@@ -272,7 +274,7 @@ def _transpose_striped(unit: Unit, tile: int) -> None:
     for stripe in unit.block.stripes:
         keys = stripe.partitions * stripe.run
         if first_tile <= tile and tile < first_tile + stripe.run:
-            scores = unit.probabilities[:, 0, column : column + keys]
+            scores = unit.probabilities[:, column : column + keys]
             scores = scores.reshape_dim(1, (stripe.partitions, stripe.run))
             stop = min(tile + transposes_per_bank(rows), first_tile + stripe.run)
             sources = []

@@ -13,7 +13,7 @@ import nki.language as nl
 
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, is_gen4, sbuf
-from nkilib.kernels.moves import converted, load_broadcast
+from nkilib.kernels.moves import load_broadcast
 
 
 @dataclass
@@ -30,7 +30,8 @@ class Cache(nl.NKIObject):
     d_head: int
     is_packed: bool
     # SBUF fp32, the same in all 128 partitions. Kernels load them where they delay nothing.
-    priors: Any = None  # [128, 1 or batch]
+    priors: nl.NkiTensor  # [128, 1 or batch]
+    has_priors: bool = False
     k_scale: Any = None  # [128, 1]
     v_scale: Any = None
     k_inverse: Any = None
@@ -52,14 +53,15 @@ def describe_cache(
     values = v_cache.reshape((rows, d_head))
     return Cache(
         k_cache, v_cache, keys, values, block_tables, prior_tokens, (k_scale, v_scale),
-        kv_heads, block_size, d_head, is_packed,
+        kv_heads, block_size, d_head, is_packed, sbuf((TILE, prior_tokens.shape[0]), nl.float32),
     )  # fmt: skip
 
 
 def load_priors(cache: Cache) -> None:
-    if cache.priors == None:
-        count = cache.prior_tokens.shape[0]
-        cache.priors = converted(load_broadcast(cache.prior_tokens, 0, count, TILE), nl.float32)
+    if not cache.has_priors:
+        loaded = load_broadcast(cache.prior_tokens, 0, cache.priors.shape[1], TILE)
+        nisa.tensor_copy(dst=cache.priors, src=loaded, engine=nisa.engine.vector)
+        cache.has_priors = True
 
 
 def load_scales(cache: Cache) -> None:

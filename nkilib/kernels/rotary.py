@@ -1,7 +1,7 @@
 """The rotate stage: (x1, x2) becomes (x1 cos - x2 sin, x2 cos + x1 sin).
 
-It is the way out of PSUM for Q and K. An operand in PSUM doubles the Vector engine's fp32 rate,
-so the rotation costs no more than it would in bf16, and the result is rounded only once.
+It is the way out of PSUM for Q and K. An operand in PSUM lets the Vector engine multiply in fp32 at
+its full rate, so neither the projection nor the tables are rounded before their products.
 """
 
 from dataclasses import dataclass
@@ -36,8 +36,8 @@ def evict_rotated(product: Product) -> None:
     d_head = rotation.cos.shape[1]
     count = rotated // d_head
     heads = product.sums[:, :rotated].reshape_dim(1, (count, d_head))
-    cosines = sbuf(heads.shape, nl.float32)
-    sines = sbuf(heads.shape, nl.float32)
+    cosines = sbuf(heads.shape, nl.bfloat16)
+    sines = sbuf(heads.shape, nl.bfloat16)
     nisa.tensor_tensor(cosines, heads, repeat(rotation.cos, 1, count), op=nl.multiply)
     nisa.tensor_tensor(sines, heads, repeat(rotation.sin, 1, count), op=nl.multiply)
     result = product.result[:, :rotated].reshape_dim(1, (count, d_head))

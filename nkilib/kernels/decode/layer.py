@@ -63,9 +63,9 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     attend(attention)
     destinations = find_destinations(shape, cache, plan.written)
     if plan.is_split:
-        step = max(1, _EXCHANGE_ELEMENTS // output.shape[0])
-        for tile in range(0, attention.output.shape[1], step):
-            part = attention.output[:, tile : min(attention.output.shape[1], tile + step), :]
+        tiles = max(1, _EXCHANGE_ELEMENTS // output.shape[0])
+        for tile in range(0, attention.output.shape[1], tiles):
+            part = attention.output[:, tile : min(attention.output.shape[1], tile + tiles), :]
             nisa.tensor_tensor(dst=part, data1=part, data2=from_other_core(part), op=nl.add)
     half = len(output_work) // 2
     run(output_work[:half])

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import TILE, sbuf
+from nkilib.kernels.hardware import TILE, is_gen2, sbuf
 from nkilib.kernels.moves import repeat, scalar_copy, spread
 from nkilib.kernels.prefill.state import Sequence, Work, filling_array, transposed_keys
 
@@ -48,7 +48,9 @@ def _extended(values: nl.NkiTensor) -> nl.NkiTensor:
 
 
 def _store(archive: Archive, index: int, array_keys: nl.NkiTensor, values: nl.NkiTensor) -> None:
-    nisa.dma_copy(dst=archive.keys[:TILE, :, index, :], src=transposed_keys(array_keys))
+    nisa.dma_copy(
+        dst=archive.keys[:TILE, :, index, :], src=transposed_keys(array_keys, not is_gen2())
+    )
     nisa.dma_copy(dst=archive.values[:, :, index, :], src=values)
 
 

@@ -23,12 +23,12 @@ from nkilib.kernels.tasks import Task
 _HEADS_PER_UNIT = 4  # their results fill a PSUM bank at d 128
 
 
-def begin_narrow(sequence: Sequence) -> None:
+def begin_narrow(sequence: Sequence, by_dma: bool) -> None:
     """Start the history, a list of (K transposed, V), with the prior's last tile."""
     sequence.history = []
     if sequence.prior.count > 0:
         read = sequence.prior.take()
-        sequence.history.append((transposed_keys(filling_array(read.keys)), read.values))
+        sequence.history.append((transposed_keys(filling_array(read.keys), by_dma), read.values))
 
 
 def _first_tile_mask(work: Work) -> Mask:
@@ -43,7 +43,7 @@ def publish_narrow(work: Work, _: int) -> None:
     """Add a tile to the history, and make its blocks: one for each KV head."""
     sequence = work.sequence
     window = sequence.shape.window
-    own = (transposed_keys(work.array_keys), work.values)
+    own = (transposed_keys(work.array_keys, work.by_dma), work.values)
     tiles = [own] if window == 1 else sequence.history[-1:] + [own]
     sequence.history = [own]
     if not work.has_queries:

@@ -5,8 +5,9 @@ and Scalar engines do the softmax, and the projections of other tiles, which fil
 
     tile i + 3  load       hidden states, transposed
     tile i + 2  project    QKV and RoPE; slots in the cache
-    tile i + 1  publish    Q and K transposed; K and V to the history and the cache
+    tile i + 1  publish    Q and K transposed; K and V to the history
     tile i      attend     (its end spills into round i + 1)
+    tile i - 1  write      K and V to the cache
     tile i - 2  finish     output projection and store
 
 A last tile of fewer than 128 tokens is padded with zeros, which causality hides.
@@ -58,7 +59,7 @@ class Ends(nl.NKIObject):
 def _plan_work(ends: Ends, plan: Pass) -> list[Work]:
     shape = ends.shape
     masks: dict[str, Any] = dict()
-    stream = []
+    stream: list[Work] = []
     for span in plan.spans:
         table = Table(ends.cache, span.sequence, prior_of(ends.cache, span.sequence), shape.tokens)
         prior_tiles = -first_key_tile(shape, 0) if span.first == 0 else 0
@@ -70,7 +71,9 @@ def _plan_work(ends: Ends, plan: Pass) -> list[Work]:
         # Only a narrow window's span starts past 0. It projects the tile before it again.
         for index in range(max(0, span.first - 1), span.stop):
             tile = new_tile(shape, plan.heads, span.sequence, index, index >= span.first)
-            stream.append(Work(sequence, tile, index >= span.first))
+            # At first the DMA engines are busy with weights, and the Tensor engine waits for them.
+            by_dma = not is_gen2() and len(stream) > OPENING_TILES
+            stream.append(Work(sequence, tile, index >= span.first, by_dma))
     return stream
 
 
@@ -119,7 +122,7 @@ def _begin_history(work: Work, _: int) -> None:
     if sequence.history != None:
         return
     if is_narrow(sequence.shape):
-        begin_narrow(sequence)
+        begin_narrow(sequence, work.by_dma)
     else:
         sequence.history = new_archive(sequence)
 
@@ -159,7 +162,7 @@ def _publish_tasks(ends: Ends, work: Work) -> list[Task]:
         queries = work.tile.features[:, :count, :].flatten_dims(1, 2)
         work.queries = feature_stack(queries.shape[1])
         work.attended = sbuf((TILE, count, ends.shape.d_head), nl.bfloat16)
-        tasks.extend(transpose_tasks(work.queries, queries, not is_gen2()))
+        tasks.extend(transpose_tasks(work.queries, queries, work.by_dma))
     if is_narrow(ends.shape):
         return tasks + [(1, publish_narrow, work, 0), (1, _begin_write, work, 0)]
     work.attention = plan_sweeps(work, ends.stretch_tiles)
@@ -176,6 +179,7 @@ def _filler_tasks(ends: Ends, stream: list[Work], now: int) -> list[Task]:
     loading = _at(stream, now + 3)
     projecting = _at(stream, now + 2) if now + 2 >= OPENING_TILES else None
     publishing = _at(stream, now + 1)
+    writing = _at(stream, now - 1)  # late, so that its small DMAs have long arrived
     finishing = _at(stream, now - 2)
     opening: list[Task] = []
     early: list[Task] = []  # short tasks, dealt among the QKV matmuls
@@ -187,7 +191,8 @@ def _filler_tasks(ends: Ends, stream: list[Work], now: int) -> list[Task]:
         opening.append((1, _load_table, loading, 0))
     if publishing != None:
         early = _publish_tasks(ends, publishing)
-        late = [(1, _finish_write, publishing, 0)] + late
+    if writing != None:
+        late = [(1, _finish_write, writing, 0)] + late
     if projecting != None:
         matmuls, owed = project_tasks(ends.source, projecting.tile)
         qkv = [(1, _read_prior, (projecting, ends.sink), 0)] + matmuls
@@ -212,6 +217,7 @@ def _open_pass(ends: Ends, stream: list[Work]) -> list[Task]:
     opening = plan_opening(ends.source, tiles)
     last_loads = len(opening.loads) - len(opening.loads) // 4
     run(opening.loads[:1])
+    load_priors(ends.cache)
     for work in stream:
         _load_table(work, 0)
     run(opening.loads[1:last_loads])
@@ -228,7 +234,6 @@ def _open_pass(ends: Ends, stream: list[Work]) -> list[Task]:
 
 
 def run_pass(ends: Ends, plan: Pass) -> None:
-    load_priors(ends.cache)
     stream = _plan_work(ends, plan)
     second_tile = _open_pass(ends, stream[:OPENING_TILES])
     run(interleave(second_tile, _filler_tasks(ends, stream, -1)))

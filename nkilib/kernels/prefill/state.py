@@ -10,7 +10,7 @@ from typing import Any
 import nki.language as nl
 
 from nkilib.kernels.geometry import Geometry, Heads, group_size
-from nkilib.kernels.hardware import TILE, is_gen2, sbuf
+from nkilib.kernels.hardware import TILE, sbuf
 from nkilib.kernels.moves import feature_stack, repeat, scalar_copy, transpose_tasks
 from nkilib.kernels.prefill.cache_read import PriorReader
 from nkilib.kernels.prefill.plan import Span
@@ -39,6 +39,7 @@ class Work(nl.NKIObject):
     sequence: Sequence
     tile: TokenTile
     has_queries: bool
+    by_dma: bool  # how Q and K are transposed
     queries: Any = None  # SBUF [128 (d, of one or two heads), tiles, 128 (token)]
     keys: Any = None  # SBUF [128 (token), KV heads, d]
     values: Any = None
@@ -73,8 +74,8 @@ def filling_array(keys: nl.NkiTensor) -> nl.NkiTensor:
     return keys.reshape((TILE, count * TILE))
 
 
-def transposed_keys(array_keys: nl.NkiTensor) -> nl.NkiTensor:
+def transposed_keys(array_keys: nl.NkiTensor, by_dma: bool) -> nl.NkiTensor:
     """[128 (d), KV heads, 128 (key)] from what `filling_array` returns."""
     result = feature_stack(array_keys.shape[1])
-    run(transpose_tasks(result, array_keys, not is_gen2()))
+    run(transpose_tasks(result, array_keys, by_dma))
     return result
