@@ -26,6 +26,7 @@ from nkilib.targets import CORES_VARIABLE, SIMULATOR_VARIABLE, TARGET_VARIABLE, 
 
 PACKAGES = ("nki", "neuronx-cc", "torch-neuronx")
 E4M3FN_FLAG = "--internal-hlo2tensorizer-options=--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
+TORCH_DEVICES = ("xla", "neuron")  # torch-neuronx on torch-xla, and on its own back end
 SYSTEM_ROOT = Path("/")
 
 _OLDEST_NKI = (0, 6)

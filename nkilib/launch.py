@@ -75,14 +75,18 @@ class Launcher:
         from nkilib._arrays import is_array, is_torch, to_numpy, to_torch
 
         def to_sdk(value: Any) -> Any:
-            """Host tensors go as NumPy views, which need no framework; the rest as it is."""
-            if not is_array(value) or _on_device(value):
+            """Host tensors go as NumPy views, which need no framework; Neuron tensors as such."""
+            if not is_array(value):
                 return value
-            array = to_numpy(value)
-            return _sdk.for_chip(array, self.target) if self.backend == "device" else array
+            if self.backend != "device":
+                return to_numpy(value)
+            if _device_of(value) == "cpu":
+                return _sdk.for_chip(to_numpy(value), self.target)
+            return value.detach()
 
         entry = _sdk.entry_point(function, self.cores, self.backend == "sdk-simulator")
         given = inspect.signature(function).bind(*args, **kwargs).arguments
+        _check_one_device({name: value for name, value in given.items() if is_array(value)})
         sent = {name: to_sdk(value) for name, value in given.items()}
         returned = entry(**sent)
 
@@ -232,10 +236,23 @@ def _overwrite(argument: Any, result: Any, name: str) -> None:
             f"{argument.dtype} {tuple(argument.shape)}"
         )
     if hasattr(argument, "copy_"):
-        argument.copy_(result)
+        argument.copy_(result if result.dtype == argument.dtype else result.view(argument.dtype))
     else:
         argument[...] = result.view(argument.dtype)
 
 
-def _on_device(array: Any) -> bool:
-    return getattr(getattr(array, "device", None), "type", "cpu") != "cpu"
+def _device_of(array: Any) -> str:
+    return str(getattr(array, "device", "cpu"))
+
+
+def _check_one_device(arrays: dict[str, Any]) -> None:
+    """``nki.jit`` picks one framework for the whole call, by the types of its arguments."""
+    places = {name: _device_of(array) for name, array in arrays.items()}
+    for name, place in places.items():
+        if place == "cpu":
+            continue
+        if place.partition(":")[0] not in _sdk.TORCH_DEVICES:
+            raise ConfigError(f"{name} is on {place}; move it to the CPU or to a Neuron device")
+        for other, elsewhere in places.items():
+            if elsewhere != place:
+                raise ConfigError(f"{other} is on {elsewhere}; move it to {place}, where {name} is")
