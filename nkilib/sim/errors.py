@@ -20,7 +20,8 @@ _stacks: dict[tuple[int, ...], tuple[Source, list[CodeType]]] = {}
 class SimulationError(NkilibError):
     """A kernel did something that the chip or the compiler refuses.
 
-    `rule` is an id from docs/rules.md, and `source` the kernel's (file, line).
+    `rule` is an id from docs/rules.md, and `source` the kernel's (file, line). The message also
+    lists the calls that led to that line.
     """
 
     def __init__(self, message: str, rule: str = "", source: Source | None = None) -> None:
@@ -75,15 +76,27 @@ def _called_name() -> str:
     frame, name = sys._getframe(1), ""
     while frame.f_code.co_filename.startswith(_SIMULATOR_DIRECTORY) and frame.f_back:
         name, frame = frame.f_code.co_name, frame.f_back
-    return "" if name.startswith("_") else f"{name}: "
+    return "" if name.startswith("_") else name
 
 
-def violation(rule: str, message: str, source: Source | None = None) -> SimulationError:
-    """The error for a broken rule, at `source` or else at the line being executed."""
+def _callers(source: Source) -> str:
+    return "".join(f"\n  called from {caller}" for caller in getattr(source, "callers", ()))
+
+
+def violation(
+    rule: str, message: str, source: Source | None = None, other: Source | None = None
+) -> SimulationError:
+    """The error for a broken rule, at `source` or else at the line being executed.
+
+    `other` is a second line that the message names.
+    """
     if source is None:
-        source, message = kernel_line(), _called_name() + message
-    text = f"{source[0]}:{source[1]}: {message} [rule {rule}]"
-    text += "".join(f"\n  called from {caller}" for caller in getattr(source, "callers", ()))
+        source, name = kernel_line(), _called_name()
+        if name and not message.startswith(f"{name} "):
+            message = f"{name}: {message}"
+    text = f"{source[0]}:{source[1]}: {message} [rule {rule}]{_callers(source)}"
+    if other is not None and _callers(other):
+        text += f"\n{other[0]}:{other[1]} was{_callers(other)}"
     return SimulationError(text, rule, (source[0], source[1]))
 
 

@@ -107,6 +107,7 @@ class History:
                 "with no core_barrier on that tensor between them; add one, or split the work "
                 "by nl.program_id()",
                 other.source,
+                write.source,
             )
 
     def _first_overlap(self, marked: list[Touch], probes: list[Touch]) -> Touch | None:

@@ -13,7 +13,8 @@ from nkilib.sim.errors import strict_violation, violation
 from nkilib.sim.layout import analyse, byte_mask
 from nkilib.sim.operand import Operand, static_operand
 from nkilib.sim.registers import VirtualRegister
-from nkilib.sim.tensor import Indirection, NkiTensor
+from nkilib.sim.slicing import Indirection
+from nkilib.sim.tensor import NkiTensor
 
 
 class Rows(Operand):

@@ -10,7 +10,7 @@ import builtins
 from collections.abc import Sequence
 from math import prod
 from operator import index as as_int
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 from nkilib.sim import dtypes
 from nkilib.sim.constants import PSUM, SBUF, MemoryRegion, NKIObject
@@ -18,27 +18,10 @@ from nkilib.sim.context import current_core
 from nkilib.sim.errors import strict_violation, violation
 from nkilib.sim.layout import Dims, analyse, reshaped_strides, row_major
 from nkilib.sim.registers import VirtualRegister
+from nkilib.sim.slicing import DynamicSlice, Indirection, outcomes, remember, signature_of
 from nkilib.sim.storage import Storage
 
 _EVERYTHING = slice(None)
-_PLAIN_BOUNDS = frozenset({int, type(None)})
-_MAX_REMEMBERED_SLICES = 2**14
-# (shape, strides, on chip, indices) of a static view: the shape, strides and offset that result.
-_slicings: dict[tuple[Any, ...], tuple[Dims, Dims, int]] = {}
-
-
-class Indirection(NamedTuple):
-    """A run-time part of a view's address: `index * stride` elements."""
-
-    kind: str  # "scalar"; "vector" replaces dimension 0; "columns" replaces the free dimensions
-    index: Any  # a tile or a register
-    stride: int
-    limit: int  # the size of the indexed dimension
-
-
-class DynamicSlice(NamedTuple):
-    start: Any  # a tile or a register
-    size: int
 
 
 def as_shape(shape: Any) -> Dims:
@@ -152,19 +135,9 @@ class NkiTensor(NKIObject):
 
     def __getitem__(self, key: Any) -> NkiTensor:
         keys = key if type(key) is tuple else (key,)
-        signature: tuple[Any, ...] = ()
-        for item in keys:
-            if type(item) is int:
-                signature += (item,)
-            elif (
-                type(item) is slice
-                and type(item.start) in _PLAIN_BOUNDS  # 2.0 equals 2, but is refused
-                and type(item.stop) in _PLAIN_BOUNDS
-                and type(item.step) in _PLAIN_BOUNDS
-            ):
-                signature += ((item.start, item.stop, item.step),)
-            else:
-                return self._index(keys)
+        signature = signature_of(keys)
+        if signature is None or self._indirection is not None:
+            return self._index(keys)
         # Kernels take the same slice again and again, and a view remembers its checks.
         if self._slices is None:
             self._slices = {}
@@ -172,15 +145,11 @@ class NkiTensor(NKIObject):
             return view
         # They also slice every tile of one shape alike.
         slicing = (self.shape, self.strides, self._on_chip, signature)
-        if self._indirection is not None:
-            view = self._index(keys)
-        elif known := _slicings.get(slicing):
+        if known := outcomes.get(slicing):
             view = self._derive(known[0], known[1], self.offset + known[2])
         else:
             view = self._index(keys)
-            if len(_slicings) >= _MAX_REMEMBERED_SLICES:
-                _slicings.clear()
-            _slicings[slicing] = (view.shape, view.strides, view.offset - self.offset)
+            remember(slicing, view.shape, view.strides, view.offset - self.offset)
         self._slices[signature] = view
         return view
 
@@ -263,6 +232,9 @@ class NkiTensor(NKIObject):
         if earlier is not None:
             raise violation("D4", "a view takes only one run-time index")
         return Indirection(kind, index, self.strides[dim], self.shape[dim])
+
+    def __iter__(self) -> NoReturn:
+        raise violation("S1", f"{self} cannot be iterated or unpacked; index it in a range() loop")
 
     def __setitem__(self, key: Any, value: Any) -> None:
         from nkilib.sim.language.maths import _assign  # which is itself built on tensors

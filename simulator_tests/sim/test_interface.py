@@ -184,3 +184,15 @@ def test_the_trace_names_the_engine_that_an_unknown_one_becomes():
 
     engines = [i.engine for i in trace_kernel(kernel, [], {})[1].cores[0]]
     assert engines == ["vector", "vector", "vector", "gpsimd", "tensor", "vector"]
+
+
+def test_a_broadcast_over_partitions_runs_on_the_tensor_engine(monkeypatch):
+    def kernel(x):
+        return output(nl.broadcast_to(nl.load(x), (128, 600)))
+
+    row = normal(1, 600)
+    monkeypatch.setenv("NKILIB_SIM_STRICT", "0")
+    result, trace = trace_kernel(kernel, (row,), {}, target=TRN2)
+    assert_array_equal(result, row.repeat(128, axis=0))
+    spreading = [(i.name, i.engine) for i in trace.cores[0] if i.writes[0].partitions == 128]
+    assert spreading == [("nc_matmul", "tensor"), ("activation", "scalar")] * 2

@@ -102,6 +102,15 @@ def test_capacity_counts_uses_rather_than_python_references():
     assert run(kernel) == 24
 
 
+def test_a_repeated_slice_starts_from_its_own_view():
+    def kernel(x):
+        return output(nl.load(x[0][1:3, 2:])), output(nl.load(x[3][1:3, 2:]))
+
+    first, last = run(kernel, X)
+    np.testing.assert_array_equal(first, X[0, 1:3, 2:])
+    np.testing.assert_array_equal(last, X[3, 1:3, 2:])
+
+
 def test_a_dropped_tile_frees_its_bytes_at_once():
     def kernel():
         dropped = tile(128, 512)

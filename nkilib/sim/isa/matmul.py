@@ -201,7 +201,9 @@ def nc_matmul(
 def _multiply(
     core: Core, dst: Operand, left: Operand, right: Operand, adds: Any, is_transpose: bool
 ) -> None:
-    a, b = left.load().reshape(-1, dst.partitions), right.load().reshape(-1, dst.free)
+    a, b = left.load(), right.load()
+    if left.free != dst.partitions:  # double_row
+        a, b = a.reshape(-1, dst.partitions), b.reshape(-1, dst.free)
     if left.dtype == "tfloat32" or right.dtype == "tfloat32":
         a, b = dtypes.round_to_tfloat32(a), dtypes.round_to_tfloat32(b)
     routes = is_transpose and core.generation > 2  # moves values, so that a NaN stays in place

@@ -13,7 +13,8 @@ from nkilib.sim.isa import checks
 from nkilib.sim.isa.reduce import BN_STATS_FMAX
 from nkilib.sim.operand import static_operand
 from nkilib.sim.registers import VirtualRegister
-from nkilib.sim.tensor import DynamicSlice, NkiTensor
+from nkilib.sim.slicing import DynamicSlice
+from nkilib.sim.tensor import NkiTensor
 from nkilib.targets import Target, get_target
 
 
