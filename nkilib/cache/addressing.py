@@ -53,6 +53,14 @@ class Addressing(ABC):
         tail of a block that the slot alone holds.
         """
 
+    def blocks_with(self, max_seqs: int, num_blocks: int) -> int:
+        """How many blocks a cache of that many slots and paged blocks gives to these rows."""
+        return max_seqs
+
+    def enlarge(self, max_seqs: int, num_blocks: int) -> None:
+        """Add blocks after the present ones, which keep their numbers."""
+        self.num_blocks = self.blocks_with(max_seqs, num_blocks)
+
     def oldest(self, length: Any) -> Any:
         """The first position that a sequence of this length still holds."""
         return length * 0
@@ -83,6 +91,16 @@ class Pages(Addressing):
         tables[:, :most] = self._table[appends.slots, :most]
         tables[:, fewest:most][np.arange(fewest, most) >= columns[:, None]] = -1
         return tables
+
+    def blocks_with(self, max_seqs: int, num_blocks: int) -> int:
+        return num_blocks or max_seqs * self._table.shape[1]
+
+    def enlarge(self, max_seqs: int, num_blocks: int) -> None:
+        super().enlarge(max_seqs, num_blocks)
+        self.pool.enlarge(self.num_blocks)
+        added = max_seqs - len(self.held)
+        self.held += [0] * added
+        self._table = np.pad(self._table, ((0, added), (0, 0)), constant_values=-1)
 
     def missing(self, lengths: Mapping[int, int]) -> dict[int, int]:
         """The blocks that each slot lacks for its length. Most decode steps need none."""
@@ -148,6 +166,9 @@ class Ring(Addressing):
         if self.window <= _SHORTEST_CONTEXT:
             return longest
         return min(longest, context_bucket(prior + tokens))
+
+    def blocks_with(self, max_seqs: int, num_blocks: int) -> int:
+        return max_seqs * self.per_slot
 
     def held(self, length: int) -> int:
         return blocks_for(length - self.oldest(length), self.block_size)

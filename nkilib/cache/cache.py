@@ -1,6 +1,8 @@
 """The cache's verbs. Each checks everything first, so a refused call changes nothing."""
 
 from collections import abc
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,17 +54,39 @@ class KVCache:
         self._require_sequences("admit")
         ids = as_token_ids(token_ids)
         self._storage.check_length(len(ids))
-        slots = self.config.max_seqs
-        slot = next((slot for slot in range(slots) if slot not in self._sequences), None)
-        if slot is None:
-            problem = f"is {slots} and every slot is taken; retire a sequence or raise it"
-            raise PoolExhaustedError("max_seqs", problem)
+        slot = self._free_slot()
         for slab in self._storage.slabs:
             slab[slot] = 0
         self._sequences[slot] = sequence = Sequence(slot, ids)
         if self._prefixes:
             self._prefixes.restore(sequence)
         return slot, sequence.length
+
+    def fork(self, slot: int) -> int:
+        """Take a slot for a copy of a sequence, which can then continue differently."""
+        self._require_sequences("fork")
+        source, copy = self._idle(self._usable(slot)), self._free_slot()
+        self._require_level(source)
+        self._storage.copy(source.slot, copy, source.length)
+        self._sequences[copy] = sequence = replace(deepcopy(source), slot=copy)
+        sequence.forget_from(source.length, self._key_block)
+        if source.slot in self._filled:
+            self._filled[copy] = dict(self._filled[source.slot])
+        return copy
+
+    def grow(self, max_seqs: int | None = None, num_blocks: int | None = None) -> None:
+        """Raise either limit, keeping every sequence. The tensors that it enlarges move."""
+        self._require_no_step()
+        config, pages = self.config, self._storage.pages
+        if max_seqs is not None:
+            config = replace(config, max_seqs=whole_number("max_seqs", max_seqs, config.max_seqs))
+        if num_blocks is not None:
+            if not (pages and config.paged):
+                raise SpecError("num_blocks", "is given, but no paged row has full attention")
+            blocks = whole_number("num_blocks", num_blocks, pages.num_blocks)
+            config = replace(config, paged=replace(config.paged, num_blocks=blocks))
+        self._storage.enlarge(config)
+        self.config = config
 
     def retire(self, slot: int, token_ids: Any = None) -> None:
         """Free a slot, and keep what a later prompt could resume from.
@@ -101,14 +125,11 @@ class KVCache:
         return step
 
     def _lengths_after(self, step: Step) -> dict[int, int]:
-        if self._stepping:
-            raise SlotError("step", "is already open; leave its `with` block first")
+        self._require_no_step()
         lengths = {}
         for slot, count in zip(step.slots, step.counts, strict=True):
             sequence = self._usable(slot)
-            if sequence.ahead:
-                problem = f"{slot} has more tokens here than in other rows; update() those too"
-                raise SlotError("slot", problem, min(sequence.ahead))
+            self._require_level(sequence)
             lengths[slot] = sequence.length + count
         self._storage.check_room(lengths)
         return lengths
@@ -283,6 +304,23 @@ class KVCache:
         if self._is_cross_only:
             problem = f"is CrossAttentionKV, to which {verb} does not apply; use fill() and clear()"
             raise SpecError("kind", problem, 0)
+
+    def _require_no_step(self) -> None:
+        if self._stepping:
+            raise SlotError("step", "is already open; leave its `with` block first")
+
+    def _require_level(self, sequence: Sequence) -> None:
+        if sequence.ahead:
+            problem = f"{sequence.slot} has more tokens here than in other rows; update() those too"
+            raise SlotError("slot", problem, min(sequence.ahead))
+
+    def _free_slot(self) -> int:
+        slots = self.config.max_seqs
+        slot = next((slot for slot in range(slots) if slot not in self._sequences), None)
+        if slot is None:
+            problem = f"is {slots} and every slot is taken; retire a sequence or raise it"
+            raise PoolExhaustedError("max_seqs", problem)
+        return slot
 
     def _admitted(self, slot: Any) -> Sequence:
         if not is_integer(slot) or slot not in self._sequences:

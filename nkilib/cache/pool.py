@@ -29,6 +29,11 @@ class BlockPool:
     def usage(self) -> BlockUsage:
         return BlockUsage(self.size - self.available, len(self._cached), len(self._free))
 
+    def enlarge(self, size: int) -> None:
+        self._free[:0] = reversed(range(self.size, size))
+        self.references += [0] * (size - self.size)
+        self.size = size
+
     def take(self) -> int:
         """A block that nobody else holds or can find. Check `available` first."""
         block = self._free.pop() if self._free else self._cached.popitem(last=False)[0]

@@ -39,7 +39,7 @@ def resolve_codings(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: s
     field = f"{side}_scale"
     quant = _scheme(config, specs, side)
     given = {"the config": getattr(config, field)}
-    if quant and _positive(f"{side}_quant.scale", quant.scale) != 1:
+    if quant and positive_scale(f"{side}_quant.scale", quant.scale) != 1:
         given[f"{side}_quant.scale"] = quant.scale
     cache_wide = {place: scale for place, scale in given.items() if scale is not None}
     overrides = _overrides(specs, field)
@@ -53,12 +53,12 @@ def resolve_codings(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: s
     places = [*cache_wide, *(["the row"] if overrides else [])]
     if len(places) > 1:
         raise SpecError(field, f"is set by {' and by '.join(places)}; keep only one", first)
-    default = _positive(field, next(iter(cache_wide.values()), 1.0))
+    default = positive_scale(field, next(iter(cache_wide.values()), 1.0))
     dtype = dtype_name(quant.dtype)
     return [Coding(dtype, overrides.get(layer, default)) for layer in range(len(specs))]
 
 
-def _positive(field: str, scale: Any, layer: int | None = None) -> float:
+def positive_scale(field: str, scale: Any, layer: int | None = None) -> float:
     is_number = isinstance(scale, Real) and not isinstance(scale, bool)
     if not is_number or not _SMALLEST_SCALE <= float(scale) <= 1 / _SMALLEST_SCALE:
         raise SpecError(field, f"is {scale!r}; it must be a number > 0, in float32's range", layer)
@@ -94,7 +94,7 @@ def _overrides(specs: Sequence[KVLayerSpec], field: str) -> dict[int, float]:
         if spec.kind is KVLayerSpec.Kind.AttentionKV and scale is None:
             bare.append(layer)
         elif spec.kind is KVLayerSpec.Kind.AttentionKV:
-            overrides[layer] = _positive(field, scale, layer)
+            overrides[layer] = positive_scale(field, scale, layer)
         elif scale is not None:
             problem = f"is set on a {spec.kind.name} row; only AttentionKV rows take it"
             raise SpecError(field, problem, layer)

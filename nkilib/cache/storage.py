@@ -12,7 +12,7 @@ from nkilib.cache.planes import Plane
 from nkilib.cache.pool import BlockUsage
 from nkilib.cache.rows import Slab, StateRow, TokenRow
 from nkilib.cache.spec import KVCacheConfig
-from nkilib.cache.tensors import Place
+from nkilib.cache.tensors import Place, lengthened
 
 _log = logging.getLogger("nkilib.cache")
 _CONTINUOUS_RING_BLOCK = 16  # the smallest that the kernels take, so the ring is near its window
@@ -66,10 +66,14 @@ class Storage:
 
         self.appended = [layer for layer, held in self.tokens.items() if not held.row.is_cross]
         self.has_cross = len(self.appended) < len(self.tokens)
+        self._addressings = list(shared.values())
         self.pages = next((each for each in shared.values() if isinstance(each, Pages)), None)
         self.rings = [each for each in shared.values() if isinstance(each, Ring)]
         self.strips = [each for each in shared.values() if isinstance(each, Strips)]
-        self.slabs = [
+
+    @property
+    def slabs(self) -> list[Any]:
+        return [
             slab
             for state in self.states.values()
             for slab in (*state.conv_states, state.recurrent_state)
@@ -175,6 +179,49 @@ class Storage:
         if self.pages:
             self.pages.grow(lengths)
 
+    def enlarge(self, config: KVCacheConfig) -> None:
+        """Take the slots and blocks of `config`. If memory runs out, nothing has changed."""
+        slots, blocks = int(config.max_seqs), int(config.paged.num_blocks if config.paged else 0)
+        planes = [
+            (plane, lengthened(plane.tensor, addressing.blocks_with(slots, blocks)))
+            for addressing in self._addressings
+            for plane in self.planes(addressing)
+        ]
+        self.states = {
+            layer: StateView(
+                tuple(lengthened(slab, slots) for slab in state.conv_states),
+                None if state.recurrent_state is None else lengthened(state.recurrent_state, slots),
+            )
+            for layer, state in self.states.items()
+        }
+        for plane, tensor in planes:
+            plane.tensor = tensor
+        for addressing in self._addressings:
+            addressing.enlarge(slots, blocks)
+        self.config = config
+
+    def copy(self, source: int, slot: int, length: int) -> None:
+        """Give an empty slot what `source` holds. Full paged blocks are shared, not copied."""
+        if pages := self.pages:
+            full, rest = divmod(length, pages.block_size)
+            self._check_blocks(pages, int(rest > 0))
+            for column in range(full):
+                pages.pool.share(pages.block(source, column))
+                pages.append(slot, pages.block(source, column))
+            if rest:
+                self._append_copy(pages, slot, pages.block(source, full))
+        private = (*self.rings, *self.strips)
+        tensors = [plane.tensor for addressing in private for plane in self.planes(addressing)]
+        for tensor in (*tensors, *self.slabs):
+            share = len(tensor) // self.config.max_seqs
+            tensor[slot * share :][:share] = tensor[source * share :][:share]
+
+    def _append_copy(self, pages: Pages, slot: int, block: int) -> None:
+        copy = pages.pool.take()
+        pages.append(slot, copy)
+        for plane in self.planes(pages):
+            plane.tensor[copy] = plane.tensor[block]
+
     def release(self, slot: int, length: int) -> None:
         """Return the slot's blocks past `length` to the pool."""
         if self.pages:
@@ -192,7 +239,4 @@ class Storage:
         freed = sum(pool.references[block] == 1 for block in pages.beyond(slot, length))
         self._check_blocks(pages, 1 - freed)
         pages.trim(slot, length - length % pages.block_size)
-        copy = pool.take()
-        pages.append(slot, copy)
-        for plane in self.planes(pages):
-            plane.tensor[copy] = plane.tensor[last]
+        self._append_copy(pages, slot, last)

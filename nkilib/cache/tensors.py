@@ -50,6 +50,15 @@ def copied(array: Any) -> Any:
     return array.clone() if is_torch(array) else array.copy()
 
 
+def lengthened(array: Any, length: int) -> Any:
+    """`array` with zeros after it on its first axis; itself, if it is that long already."""
+    if len(array) == length:
+        return array
+    longer = Place.of(array).zeros((length, *array.shape[1:]), dtype_name(array.dtype))
+    longer[: len(array)] = array
+    return longer
+
+
 @dataclass(frozen=True)
 class Place:
     """Where arrays live: in NumPy if `device` is None, else in torch on that device."""
