@@ -1,24 +1,34 @@
-"""Sinks, the scale and extreme logits in `swa_fused_cte`, and proof that these tests can fail."""
+"""Sinks, the scale and extreme logits, and proof that these tests can fail."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from kernel_cases.support import verify_cte
+from kernel_cases.support import verify_cte, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte
 from nkilib.workload import MismatchError, Workload, build_arguments, verify
 
 SOFTMAX = Workload(tokens=200, hidden=64, q_heads=4, kv_heads=1, op_bias=False)
 
+# Narrow and wide windows find their maxima in different ways.
+both_softmaxes = pytest.mark.parametrize("window", [128, 0, 150])
+
 
 @pytest.mark.parametrize(
     "sinks",
-    [[-np.inf] * 4, [-np.inf, 3, -1e4, 0], [25, 24, 26, 25], [1e4, 200, 2, 5]],
-    ids=["none", "some", "dominant", "overflowing"],
+    [
+        [-np.inf] * 4,
+        [-np.inf, 3, -1e4, 0],
+        [25, 24, 26, 25],
+        [1e4, 200, 2, 5],
+        [7.8e7, 1e30, 3e38, 1],
+    ],
+    ids=["none", "some", "dominant", "overflowing", "huge"],
 )
-def test_sinks(launcher, sinks):
-    arguments = build_arguments(replace(SOFTMAX, prior=3))
+@both_softmaxes
+def test_sinks(launcher, sinks, window):
+    arguments = build_arguments(replace(SOFTMAX, prior=3, window=window))
     arguments["sink"][:] = sinks
     verify_cte(launcher, arguments)
 
@@ -43,17 +53,31 @@ def plant_in_first_element(arguments, q, k, cos):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_logits_that_share_an_offset_of_1e4(launcher, sign):
-    arguments = build_arguments(SOFTMAX)
+@both_softmaxes
+def test_logits_that_share_an_offset_of_1e4(launcher, sign, window):
+    """The table has room for a prior, and what stands in for its absent keys must not count."""
+    arguments = build_arguments(replace(SOFTMAX, window=window, table_width=4))
     plant_in_first_element(arguments, q=sign * 256, k=320, cos=1)
     arguments["sink"] += sign * 256 * 320 * arguments["scale"]
     verify_cte(launcher, arguments)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@both_softmaxes
+def test_decode_logits_that_share_an_offset_of_1e4(launcher, sign, window):
+    arguments = build_arguments(replace(SOFTMAX, tokens=3, prior=141, window=window, table_width=3))
+    plant_in_first_element(arguments, q=sign * 256, k=320, cos=1)
+    cached = arguments["k_cache"]
+    cached[..., 0] = np.where(np.isnan(cached[..., 0]), cached[..., 0], 320)
+    arguments["sink"] += sign * 256 * 320 * arguments["scale"]
+    verify_tkg(launcher, arguments)
+
+
 @pytest.mark.parametrize("sign", [1, -1], ids=["future", "past"])
-def test_masked_logits_far_above_the_visible_ones(launcher, sign):
+@both_softmaxes
+def test_masked_logits_far_above_the_visible_ones(launcher, sign, window):
     """Logits grow by over 1e4 towards keys that the mask hides, which must not set the maximum."""
-    arguments = build_arguments(replace(SOFTMAX, sink=False))
+    arguments = build_arguments(replace(SOFTMAX, sink=False, window=window))
     plant_in_first_element(arguments, q=sign * 4, k=4, cos=np.arange(1, SOFTMAX.tokens + 1))
     verify_cte(launcher, arguments)
 

@@ -1,5 +1,6 @@
 """What the attention kernels move, hold and issue, counted from their traces."""
 
+import sys
 from dataclasses import replace
 from math import prod
 
@@ -8,11 +9,12 @@ import pytest
 from kernel_cases.support import verify_cte, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.kernels.prefill import plan
+from nkilib.kernels.prefill.pipeline import run_pass
 from nkilib.launch import resolve
 from nkilib.sim.liveness import live_ranges, peak_usage
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import replay
-from nkilib.workload import DECODE, Workload, placeholder_arguments, roofline
+from nkilib.workload import DECODE, HEADLINE, Workload, placeholder_arguments, roofline
 
 THIN = Workload(hidden=128, q_heads=2, kv_heads=1, cache_dtype="e4m3")
 LONGEST_CONTEXT = 131_072
@@ -134,3 +136,32 @@ def test_the_longest_context_stays_under_the_instruction_limit(target):
     prefill = instructions_of(launcher, swa_fused_cte, replace(part, tokens=128))
     decode = instructions_of(launcher, swa_fused_tkg, part)
     assert 16 * max(prefill * 2048 // 128, decode * 64) < 5_000_000
+
+
+@both_chips
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"window": 0},
+        {"hidden": 3072, "q_heads": 8, "kv_heads": 8, "d_head": 128, "window": 100},
+        {"hidden": 8192, "q_heads": 4, "kv_heads": 1, "d_head": 128, "window": 0},
+        {"hidden": 576, "q_heads": 48, "kv_heads": 3, "window": 2000, "cache_dtype": "bf16"},
+    ],
+    ids=str,
+)
+def test_the_planners_sbuf_estimate_is_an_upper_bound(target, change, monkeypatch):
+    estimates = []
+
+    def run_and_estimate(ends, part):
+        fuses_output = ends.output_weights is not None
+        estimates.append(plan.sbuf_bytes(ends.shape, part.heads, ends.stretch_tiles, fuses_output))
+        run_pass(ends, part)
+
+    module = sys.modules[swa_fused_cte.__module__]
+    monkeypatch.setattr(module, "run_pass", run_and_estimate)
+    monkeypatch.setattr(module, "project_on_all_cores", lambda *_: None)  # it has its own planner
+    workload = replace(HEADLINE, tokens=640, prior=2100, **change)
+    launcher = resolve("simulator", target=target, cores=1)
+    peak = profile_of(launcher, swa_fused_cte, workload).sbuf_peak_bytes
+    assert 0.6 * max(estimates) < peak <= max(estimates)
