@@ -11,8 +11,9 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
+from nkilib.kernels.formats import inverse_of
 from nkilib.kernels.geometry import Heads
-from nkilib.kernels.hardware import TILE, is_gen4, sbuf
+from nkilib.kernels.hardware import TILE, sbuf
 from nkilib.kernels.moves import load_broadcast
 
 
@@ -69,28 +70,14 @@ def load_scales(cache: Cache) -> None:
         return
     cache.k_scale = load_broadcast(cache.scales[0], 0, 1, TILE)
     cache.v_scale = load_broadcast(cache.scales[1], 0, 1, TILE)
-    cache.k_inverse = sbuf((TILE, 1), nl.float32)
-    cache.v_inverse = sbuf((TILE, 1), nl.float32)
-    nisa.reciprocal(dst=cache.k_inverse, data=cache.k_scale)
-    nisa.reciprocal(dst=cache.v_inverse, data=cache.v_scale)
+    cache.k_inverse = inverse_of(cache.k_scale)
+    cache.v_inverse = inverse_of(cache.v_scale)
 
 
 def prior_of(cache: Cache, sequence: int) -> nl.NkiTensor:
     """SBUF [128, 1] fp32: how many tokens of one sequence are cached."""
     column = sequence if cache.priors.shape[1] > 1 else 0
     return cache.priors[:, column : column + 1]
-
-
-def largest_code(dtype: Any) -> float:
-    """The clamp for an FP8 type. Before trn3 the chip reads e4m3fn as e4m3."""
-    if dtype == nl.float8_e5m2:
-        return 57344.0
-    return 448.0 if dtype == nl.float8_e4m3fn and is_gen4() else 240.0
-
-
-def matmul_dtype(dtype: Any) -> Any:
-    """The type under which the Tensor engine takes a cache's codes."""
-    return nl.float8_e4m3 if dtype == nl.float8_e4m3fn and not is_gen4() else dtype
 
 
 def rows_at(

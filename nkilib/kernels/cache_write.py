@@ -10,10 +10,11 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import Cache, largest_code, rows_at
+from nkilib.kernels.cache import Cache, rows_at
+from nkilib.kernels.formats import largest_code, quantize
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, sbuf
-from nkilib.kernels.moves import scalar_copy, spread
+from nkilib.kernels.moves import spread
 from nkilib.kernels.slots import (
     TILES_PER_LOOKUP,
     Slots,
@@ -44,24 +45,16 @@ def _column(write: Write, tile: nl.NkiTensor) -> nl.NkiTensor:
     return tile[: write.keys.shape[0], write.column : write.column + 1]
 
 
-def _key_rows(write: Write) -> nl.NkiTensor:
-    indices = _column(write, write.slots.key_rows)
-    return rows_at(write.cache, write.cache.keys, indices, write.heads, 1)
+def _scatter(write: Write, plane: nl.NkiTensor, rows: nl.NkiTensor, tile: nl.NkiTensor) -> None:
+    """A DMA for each head: AWS's kernels avoid scattering several rows per index."""
+    for head in range(write.heads.kv_count):
+        heads = Heads(0, 0, write.heads.first_kv + head, 1)
+        dst = rows_at(write.cache, plane, _column(write, rows), heads, 1)
+        nisa.dma_copy(dst=dst, src=tile[:, head : head + 1, :], oob_mode=nisa.oob_mode.skip)
 
 
 def _quantize(dst: nl.NkiTensor, src: nl.NkiTensor, inverse_scale: nl.NkiTensor) -> None:
-    limit = largest_code(dst.dtype)
-    scaled = sbuf(src.shape, nl.float32)
-    scalar_copy(scaled, src, inverse_scale[: src.shape[0], :])
-    nisa.tensor_scalar(
-        dst=dst,
-        data=scaled,
-        op0=nl.minimum,
-        operand0=limit,
-        op1=nl.maximum,
-        operand1=-limit,
-        engine=nisa.engine.vector,
-    )
+    quantize(dst, src, inverse_scale, largest_code(dst.dtype))
 
 
 def begin_write(write: Write) -> None:
@@ -78,7 +71,9 @@ def begin_write(write: Write) -> None:
             nisa.dma_copy(dst=write.shifted[1:, :, :], src=write.keys[: tokens - 1, :, :])
     if write.is_edge:
         nisa.memset(dst=write.pairs.view(nl.uint8), value=0, engine=nisa.engine.vector)
-        nisa.dma_copy(dst=write.pairs, src=_key_rows(write), oob_mode=nisa.oob_mode.skip)
+        indices = _column(write, write.slots.key_rows)
+        old = rows_at(write.cache, write.cache.keys, indices, write.heads, 1)
+        nisa.dma_copy(dst=write.pairs, src=old, oob_mode=nisa.oob_mode.skip)
 
 
 def _merge(write: Write, lane: nl.NkiTensor, codes: nl.NkiTensor, flags: nl.NkiTensor) -> None:
@@ -115,11 +110,8 @@ def finish_write(write: Write) -> None:
         keys = write.pairs
         values = sbuf(write.values.shape, cache.values.dtype)
         _quantize(values, write.values, cache.v_inverse)
-    value_rows = rows_at(
-        cache, cache.values, _column(write, write.slots.value_rows), write.heads, 1
-    )
-    nisa.dma_copy(dst=_key_rows(write), src=keys, oob_mode=nisa.oob_mode.skip)
-    nisa.dma_copy(dst=value_rows, src=values, oob_mode=nisa.oob_mode.skip)
+    _scatter(write, cache.keys, write.slots.key_rows, keys)
+    _scatter(write, cache.values, write.slots.value_rows, values)
 
 
 @dataclass

@@ -8,7 +8,7 @@ import nki.language as nl
 TILE = 128  # partitions, and the side of the Tensor engine's array
 BANK = 512  # fp32 elements per partition in one PSUM bank
 MAX_INSTRUCTIONS = 5000000  # the compiler's limit for one graph
-_TRANSPOSE_IDENTITY_BYTES = 520  # the compiler keeps this tile in SBUF for nc_transpose
+TRANSPOSE_IDENTITY_BYTES = 520  # the compiler keeps this tile in SBUF for nc_transpose
 
 
 def is_gen2() -> bool:
@@ -23,7 +23,7 @@ def is_gen4() -> bool:
 
 def sbuf_budget() -> int:
     """Bytes per partition that a kernel's tiles may take."""
-    return nl.tile_size.sbuf_fmax_bytes - _TRANSPOSE_IDENTITY_BYTES
+    return nl.tile_size.sbuf_fmax_bytes - TRANSPOSE_IDENTITY_BYTES
 
 
 def core_count() -> int:

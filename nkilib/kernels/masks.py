@@ -41,7 +41,8 @@ def make_mask(
     # |2 c - (first + last)| - (last - first) is twice the distance by which c misses the run.
     rows = first.shape[0]
     centre = apply(first, nl.add, last, nl.subtract, 2.0 * start)
-    length = apply(first, nl.subtract, last, nl.multiply, _PENALTY)
+    # Half a column of margin, since activations are approximations.
+    length = apply(apply(first, nl.subtract, last), nl.subtract, 1.0, nl.multiply, _PENALTY)
     penalty = sbuf((rows, width), nl.bfloat16)
     for column in range(0, width, 2 * BANK):
         stop = min(width, column + 2 * BANK)

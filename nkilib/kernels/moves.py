@@ -56,8 +56,9 @@ def from_other_core(tile: nl.NkiTensor) -> nl.NkiTensor:
 
 def transposed_in_psum(sources: list[nl.NkiTensor]) -> nl.NkiTensor:
     """Transpose like [rows, width] tiles into one PSUM bank, as [width, len(sources), rows]."""
-    rows, width = sources[0].shape
-    dtype = nl.float32 if is_gen2() else sources[0].dtype
+    first = sources[0]
+    rows, width = first.shape
+    dtype = nl.float32 if is_gen2() else first.dtype
     # An even pitch keeps 16-bit results on the 4-byte boundaries that PSUM needs.
     bank = nl.ndarray((width, len(sources), rows + rows % 2), dtype=dtype, buffer=nl.psum)
     for index in range(len(sources)):
@@ -130,10 +131,11 @@ def feature_stack(width: int) -> nl.NkiTensor:
 
 
 def _copy(pair: tuple[nl.NkiTensor, nl.NkiTensor], is_bulk: int) -> None:
+    dst, src = pair
     mode = nisa.dge_mode.unknown
-    if is_bulk and pair[0].dtype == pair[1].dtype:
+    if is_bulk and dst.dtype == src.dtype:
         mode = nisa.dge_mode.none if is_gen2() else nisa.dge_mode.hwdge
-    nisa.dma_copy(dst=pair[0], src=pair[1], dge_mode=mode)
+    nisa.dma_copy(dst=dst, src=src, dge_mode=mode)
 
 
 def dma_task(dst: nl.NkiTensor, src: nl.NkiTensor) -> Task:

@@ -13,7 +13,7 @@ import nki.language as nl
 from nkilib.kernels.hardware import sbuf
 from nkilib.kernels.moves import repeat, scalar_copy
 from nkilib.kernels.projection import Product
-from nkilib.kernels.tasks import Task
+from nkilib.kernels.tasks import Task, between
 
 
 @dataclass
@@ -51,7 +51,7 @@ def _finish_half(rotation: Rotation, is_upper: int) -> None:
     half = result.shape[2] // 2
     if is_upper:
         nisa.tensor_tensor(result[:, :, half:], cosines[:, :, half:], sines[:, :, :half], nl.add)
-        rotation.unfinished = rotation.unfinished[1:]
+        rotation.unfinished = between(rotation.unfinished, 1, len(rotation.unfinished))
     else:
         nisa.tensor_tensor(
             result[:, :, :half], cosines[:, :, :half], sines[:, :, half:], nl.subtract

@@ -115,8 +115,8 @@ def first_position_kept(table: Table, tokens: int) -> Any:
     later_blocks = ceil_div(tokens, size)
     step = max(1, TILES_PER_LOOKUP * TILE // size)
     reused = sbuf((TILE, ceil_div(later_blocks, step)), nl.float32)
-    own_block: Any = None
-    own_column: Any = None
+    own_block = None
+    own_column = None
     for first in range(0, later_blocks, step):
         count = min(step, later_blocks - first)
         offsets = ramp(TILE, count + 1, first * size, 0, size)

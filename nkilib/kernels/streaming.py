@@ -14,6 +14,7 @@ from typing import Any
 
 import nki.language as nl
 
+from nkilib.kernels.formats import is_fp8
 from nkilib.kernels.hardware import (
     BANK,
     TILE,
@@ -24,7 +25,6 @@ from nkilib.kernels.hardware import (
     share,
 )
 from nkilib.kernels.linear.epilogue import Epilogue, plan_panel, plan_result, store
-from nkilib.kernels.linear.formats import is_fp8
 from nkilib.kernels.linear.operands import (
     PACKED_PANEL,
     Arrival,
@@ -147,12 +147,14 @@ def _steps(pieces: list[Piece]) -> list[Step]:
     steps = []
     for index in range(len(pieces)):
         piece = pieces[index]
+        earlier = pieces[max(0, index - 1)]
+        due = piece.preparation if index == 0 else earlier.stores
         if index + 1 < len(pieces):
-            work = interleave(piece.work, pieces[index + 1].preparation)
-            work = piece.preparation + work if index == 0 else work + pieces[index - 1].stores
+            following = pieces[index + 1]
+            work = interleave(piece.work, following.preparation)
+            work = due + work if index == 0 else work + due
         else:
-            work = piece.preparation if index == 0 else pieces[index - 1].stores
-            work = work + piece.work + piece.stores
+            work = due + piece.work + piece.stores
         steps.append((piece.loads, work))
     return steps
 

@@ -12,6 +12,14 @@ Task = tuple[int, Callable[[Any, int], None], Any, int]
 Step = tuple[list[Task], list[Task]]  # some loads, and the work that they feed
 
 
+def between(items: list[Any], start: int, stop: int) -> list[Any]:
+    """items[start:stop] as a list of its own. The compiler's parser does not clamp a slice."""
+    result = []
+    for index in range(max(0, start), min(len(items), stop)):
+        result.append(items[index])
+    return result
+
+
 def total_weight(tasks: list[Task]) -> int:
     total = 0
     for task in tasks:
@@ -44,7 +52,7 @@ def interleave(first: list[Task], second: list[Task]) -> list[Task]:
 def prefetched(steps: list[Step], ahead: int) -> Step:
     """Order steps so that loads run `ahead` steps early. Returns the first loads, and the rest."""
     opening = []
-    for step in steps[:ahead]:
+    for step in between(steps, 0, ahead):
         opening.extend(step[0])
     rest = []
     for index in range(len(steps)):

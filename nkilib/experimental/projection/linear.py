@@ -6,10 +6,9 @@ import nki
 import nki.language as nl
 
 from nkilib.kernels.arguments import expect, expect_rank
-from nkilib.kernels.cache import largest_code
+from nkilib.kernels.formats import inverse_of, is_fp8, largest_code, multiplied_types, native_e4m3
 from nkilib.kernels.hardware import TILE
 from nkilib.kernels.linear.epilogue import Epilogue
-from nkilib.kernels.linear.formats import inverse_of, is_fp8, multiplied_types, native_e4m3
 from nkilib.kernels.linear.operands import LAYOUTS, Inputs, Matrix
 from nkilib.kernels.linear.tiling import check_size
 from nkilib.kernels.moves import load_broadcast
@@ -74,7 +73,7 @@ def linear(
         expect("bias", bias, [(1, columns)], _FLOATS)
     epilogue = Epilogue(bias, weight_scale)
     if activation != None:
-        assert activation in _ACTIVATIONS, (
+        assert activation in list(_ACTIVATIONS.keys()), (
             f"activation is {activation}; it must be None or one of {list(_ACTIVATIONS.keys())}"
         )
         epilogue.activation = _ACTIVATIONS[activation]
@@ -132,7 +131,7 @@ def _check_operands(x: Any, weight: Any, layout: str, weight_scale: Any, input_s
 def _plan_output(epilogue: Epilogue, scale: Any, output_format: str, zero_point: int) -> Any:
     """Have the epilogue quantize. Returns the dtype of the codes."""
     expect("output_scale", scale, [(1, 1)], [nl.float32])
-    assert output_format in _OUTPUT_FORMATS, (
+    assert output_format in list(_OUTPUT_FORMATS.keys()), (
         f"output_format is {output_format}; it must be one of {list(_OUTPUT_FORMATS.keys())}"
     )
     dtype = _OUTPUT_FORMATS[output_format]

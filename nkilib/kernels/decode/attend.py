@@ -19,7 +19,6 @@ from nkilib.kernels.attention import (
     Softmax,
     Stripe,
     Unit,
-    load_exp_table,
 )
 from nkilib.kernels.cache import Cache, wait_for_other_core
 from nkilib.kernels.decode.cohorts import (
@@ -33,8 +32,8 @@ from nkilib.kernels.decode.features import Features, head_runs, stacked_heads
 from nkilib.kernels.decode.gather import Group, byte_tokens, clean, gather, transposed_keys
 from nkilib.kernels.decode.plan import GATHERS_AHEAD, DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, group_size
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, sbuf
-from nkilib.kernels.lanes import apply
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, is_gen2, sbuf
+from nkilib.kernels.lanes import apply, ramp
 from nkilib.kernels.masks import Mask, column_numbers, make_mask, part_of
 from nkilib.kernels.moves import engine_copy, tensor_transpose, transposed_in_psum
 from nkilib.kernels.tasks import run
@@ -80,6 +79,7 @@ class Attention(nl.NKIObject):
     runs: Any = None  # the last one finished
     columns: Any = None  # the groups that the latest covers
     byte_tokens: Any = None
+    identity: Any = None  # for packed keys on trn1
     numbers: Any = None  # for masks
 
 
@@ -132,6 +132,8 @@ def begin_look_ups(attention: Attention) -> None:
     if plan.runs > 0:
         _begin_look_up(attention, _column(attention, attention.visits[0]))
         attention.byte_tokens = byte_tokens(cohorts.cache, plan.run)
+        if is_gen2() and cohorts.cache.is_packed:
+            attention.identity = apply(ramp(TILE, TILE, 0, 1, -1), nl.equal, 0.0, dtype=nl.bfloat16)
     widest = plan.cohort_sequences * max(plan.group_runs * plan.run, cohorts.shape.tokens)
     attention.numbers = column_numbers(widest)
     find_bounds(cohorts, attention.sink != None)
@@ -142,16 +144,17 @@ def _gather(attention: Attention, index: int) -> None:
         return
     visit = attention.visits[index]
     cohorts = attention.cohorts
-    if visit.group != None:
+    group = visit.group
+    if group != None:
         column = _column(attention, visit)
         if column < attention.columns[0] or column >= attention.columns[1]:
             _begin_look_up(attention, column)
         if attention.found != None:
             attention.runs = found_runs(cohorts, attention.found[0], attention.found[1])
             attention.found = None
-        visit.group.runs = attention.runs
-        visit.group.column = column - attention.columns[0]
-        gather(visit.group)
+        group.runs = attention.runs
+        group.column = column - attention.columns[0]
+        gather(group)
 
 
 def gather_first_visit(attention: Attention) -> None:
@@ -168,8 +171,11 @@ def _mask(
 
 
 def _clean(attention: Attention, index: int) -> None:
-    if index < len(attention.visits) and attention.visits[index].group != None:
-        clean(attention.visits[index].group, attention.byte_tokens)
+    if index >= len(attention.visits):
+        return
+    visit = attention.visits[index]
+    if visit.group != None:
+        clean(visit.group, attention.byte_tokens)
 
 
 def _prepare(attention: Attention, index: int) -> None:
@@ -178,15 +184,16 @@ def _prepare(attention: Attention, index: int) -> None:
         return
     visit = attention.visits[index]
     cohorts = attention.cohorts
-    if visit.pack.negated_sinks == None:
-        visit.pack.negated_sinks = sinks_of_pack(cohorts, attention.sink, visit.pack.heads)
+    pack = visit.pack
+    if pack.negated_sinks == None:
+        pack.negated_sinks = sinks_of_pack(cohorts, attention.sink, pack.heads)
     count = visit.stop - (visit.start - visit.start % cohorts.shape.tokens)
     if visit.index == 0 and count > 1:
         visit.new_mask = _mask(attention, visit, cohorts.first_new, cohorts.last_new, 0, count)
     group = visit.group
     if group == None:
         return
-    keys = transposed_keys(group)
+    keys = transposed_keys(group, attention.identity)
     start = visit.index * cohorts.plan.group_runs * group.run
     width = group.count * group.run
     mask = _mask(attention, visit, cohorts.first_prior, cohorts.last_prior, start, width)
@@ -208,7 +215,6 @@ def prepare_first_visit(attention: Attention) -> None:
     """This needs nothing from the projection."""
     _clean(attention, 0)
     _prepare(attention, 0)
-    load_exp_table(attention.cohorts.cache.priors)
 
 
 def _scaled_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scales: Any, on_vector: bool) -> None:
@@ -269,9 +275,10 @@ def _begin_cohort(attention: Attention, visit: Visit) -> Softmax:
     return Softmax([queries], [0], shape.scale, sinks, sbuf((rows, 1, depth), nl.float32))
 
 
-def _place_result(attention: Attention, index: int) -> None:
-    """Move a finished cohort's rows to their heads and tokens in the output."""
-    visit = attention.visits[index]
+def _place_result(attention: Attention, visit: Visit) -> None:
+    """After a cohort's last group, move its rows to their heads and tokens in the output."""
+    if visit.index < attention.cohorts.plan.groups - 1:
+        return
     shape = attention.cohorts.shape
     heads = visit.pack.heads
     d_head = shape.d_head
@@ -294,13 +301,14 @@ def attend(attention: Attention) -> None:
     for index in range(1, GATHERS_AHEAD):
         _gather(attention, index)
     pipeline = Pipeline()
+    state = None
     for index in range(len(visits) + PIPELINE_DEPTH):
         unit = None
         if index < len(visits):
             visit = visits[index]
-            visit.state = (
-                _begin_cohort(attention, visit) if visit.index == 0 else visits[index - 1].state
-            )
+            if visit.index == 0:
+                state = _begin_cohort(attention, visit)
+            visit.state = state
             unit = Unit(visit.state, visit.block, visit.index == 0, visit.index == plan.groups - 1)
         _gather(attention, index + GATHERS_AHEAD)
         if core_count() > 1 and index == max(0, len(visits) - 1 - GATHERS_AHEAD):
@@ -309,6 +317,5 @@ def attend(attention: Attention) -> None:
         middle = len(tasks) * 2 // 3
         _clean(attention, index + 1)
         run(tasks[:middle] + [(1, _prepare, attention, index + 1)] + tasks[middle:])
-        done = index - PIPELINE_DEPTH
-        if done >= 0 and visits[done].index == plan.groups - 1:
-            _place_result(attention, done)
+        if index >= PIPELINE_DEPTH:
+            _place_result(attention, visits[index - PIPELINE_DEPTH])

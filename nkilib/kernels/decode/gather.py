@@ -11,11 +11,18 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import Cache, matmul_dtype, rows_at
+from nkilib.kernels.cache import Cache, rows_at
+from nkilib.kernels.formats import matmul_dtype
 from nkilib.kernels.geometry import Heads
-from nkilib.kernels.hardware import TILE, is_gen2, sbuf
+from nkilib.kernels.hardware import BANK, TILE, is_gen2, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
-from nkilib.kernels.moves import repeat, tensor_transpose, transposed_in_psum, transposes_per_bank
+from nkilib.kernels.moves import (
+    repeat,
+    scalar_copy,
+    tensor_transpose,
+    transposed_in_psum,
+    transposes_per_bank,
+)
 
 _WORD_BYTES = 4
 
@@ -74,18 +81,18 @@ def gather(group: Group) -> None:
 
 def _cleaned(raw: nl.NkiTensor, mask: nl.NkiTensor) -> nl.NkiTensor:
     """[runs, rows, heads * words] int32, from [runs, heads, ...] and a mask word for each row."""
-    count, rows = mask.shape
+    rows = mask.shape[1]
     heads = raw.shape[1]
     words = raw.view(nl.int32).reshape_dim(2, (rows, -1)).permute((0, 2, 1, 3))
-    clean = sbuf(words.shape, nl.int32)
+    result = sbuf(words.shape, nl.int32)
     nisa.tensor_tensor(
-        dst=clean,
+        dst=result,
         data1=words,
         data2=repeat(repeat(mask, 2, heads), 3, words.shape[3]),
         op=nl.bitwise_and,
         engine=nisa.engine.vector,
     )
-    return clean.reshape((count, rows, heads * words.shape[3]))
+    return result.flatten_dims(2, 3)
 
 
 def _transposed_pairs(pairs: nl.NkiTensor, dtype: Any) -> nl.NkiTensor:
@@ -102,19 +109,36 @@ def _transposed_pairs(pairs: nl.NkiTensor, dtype: Any) -> nl.NkiTensor:
     return result.view(dtype).reshape_dim(2, (count, 2)).permute((0, 2, 1, 3))
 
 
-def transposed_keys(group: Group) -> nl.NkiTensor:
-    """Cleaned keys as [KV heads * d, runs, ...], the free axes in the order of positions."""
+def _transposed_codes(dst: nl.NkiTensor, codes: nl.NkiTensor, identity: nl.NkiTensor) -> None:
+    """trn1 transposes by a matmul anyway, and a matmul takes FP8 beside a bf16 identity."""
+    depth, tokens, count = dst.shape
+    for first in range(0, tokens, BANK // count):
+        stop = min(tokens, first + BANK // count)
+        bank = psum((depth, stop - first, count))
+        for token in range(first, stop):
+            lane = codes[:, token // 2, token % 2 :: 2]
+            nisa.nc_matmul(
+                bank[:, token - first, :], lane, identity[:count, :count], accumulate=False
+            )
+        scalar_copy(dst[:, first:stop, :], bank)
+
+
+def transposed_keys(group: Group, identity: Any) -> nl.NkiTensor:
+    """Cleaned keys as [KV heads * d, runs, ...], in the order of their positions."""
     words = group.raw_keys
     dtype = matmul_dtype(group.cache.keys.dtype)
     is_packed = group.cache.is_packed
     if is_packed and not is_gen2():
         return _transposed_pairs(words.view(nl.bfloat16), dtype)
     keys = words.view(dtype)
-    sources = []
-    for token in range(group.run):
-        sources.append(keys[:, token // 2, token % 2 :: 2] if is_packed else keys[:, token, :])
-    result = sbuf((sources[0].shape[1], group.run, group.count), nl.bfloat16)
-    tensor_transpose(result, sources)
+    result = sbuf((group.heads.kv_count * group.cache.d_head, group.run, group.count), nl.bfloat16)
+    if is_packed:
+        _transposed_codes(result, keys, identity)
+    else:
+        sources = []
+        for token in range(group.run):
+            sources.append(keys[:, token, :])
+        tensor_transpose(result, sources)
     return result.permute((0, 2, 1))
 
 

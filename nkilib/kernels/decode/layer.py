@@ -21,7 +21,7 @@ from nkilib.kernels.decode.store import find_destinations, store_new_tokens
 from nkilib.kernels.fused import Layer
 from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import TILE, core_count, core_index
-from nkilib.kernels.moves import as_bulk, from_other_core
+from nkilib.kernels.moves import as_bulk, converted, from_other_core
 from nkilib.kernels.streaming import Rows, block_steps, own_range
 from nkilib.kernels.tasks import prefetched, run
 
@@ -66,7 +66,9 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
         tiles = max(1, _EXCHANGE_ELEMENTS // output.shape[0])
         for tile in range(0, attention.output.shape[1], tiles):
             part = attention.output[:, tile : min(attention.output.shape[1], tile + tiles), :]
-            nisa.tensor_tensor(dst=part, data1=part, data2=from_other_core(part), op=nl.add)
+            # Both sides of an exchange need one layout, which a slice does not have.
+            sent = part if tiles >= attention.output.shape[1] else converted(part, nl.bfloat16)
+            nisa.tensor_tensor(dst=part, data1=part, data2=from_other_core(sent), op=nl.add)
     half = len(output_work) // 2
     run(output_work[:half])
     store_new_tokens(features, cache, destinations)

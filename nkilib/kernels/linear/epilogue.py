@@ -6,8 +6,8 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
+from nkilib.kernels.formats import is_fp8, quantize
 from nkilib.kernels.hardware import sbuf
-from nkilib.kernels.linear.formats import is_fp8, quantize
 from nkilib.kernels.linear.operands import Arrival, Span
 from nkilib.kernels.moves import scalar_copy
 from nkilib.kernels.projection import Product, Weights, evict_with_bias, plan_bias, products

@@ -15,9 +15,8 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import largest_code
+from nkilib.kernels.formats import element_bytes, is_fp8, largest_code, quantize
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, sbuf
-from nkilib.kernels.linear.formats import element_bytes, is_fp8, quantize
 from nkilib.kernels.moves import dma_task, scalar_copy, transpose_tasks
 from nkilib.kernels.projection import piece_bounds, stacked_rows
 from nkilib.kernels.tasks import Task
@@ -135,6 +134,8 @@ def load_weights(matrix: Matrix, rows: Span, columns: Span) -> Arrival:
         source = stacked_rows(weight, rows[0], rows[1])[:, :, columns[0] : columns[1]]
     loaded = sbuf(source.shape, weight.dtype)
     if matrix.dtype == weight.dtype:
+        if is_fp8(weight.dtype):  # a double-row matmul needs an aligned step between slices
+            loaded = _stack(count, width, weight.dtype)[: source.shape[0]]
         return Arrival(loaded, [dma_task(loaded, source)], [])
     tile = sbuf(source.shape, matrix.dtype)
     return Arrival(tile, [dma_task(loaded, source)], [(count * width, _widen, (tile, loaded), 0)])

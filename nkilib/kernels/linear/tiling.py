@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
+from nkilib.kernels.formats import element_bytes
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, sbuf_budget
 from nkilib.kernels.linear.epilogue import Epilogue
-from nkilib.kernels.linear.formats import element_bytes
 from nkilib.kernels.linear.operands import Inputs, Matrix, depth_of
 
 BANKS_PER_PANEL = 4  # the other four drain meanwhile, or hold transposes

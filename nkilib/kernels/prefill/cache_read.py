@@ -15,6 +15,7 @@ from nkilib.kernels.hardware import TILE, sbuf
 from nkilib.kernels.moves import converted, scalar_copy, spread
 from nkilib.kernels.slots import TILES_PER_LOOKUP, Slots, slots_to_read
 from nkilib.kernels.tables import Table
+from nkilib.kernels.tasks import between
 
 _READS_IN_FLIGHT = 2
 
@@ -83,7 +84,7 @@ class PriorReader(nl.NKIObject):
 
     def take(self) -> Read:
         read = self.waiting[0]
-        self.waiting = self.waiting[1:]
+        self.waiting = between(self.waiting, 1, len(self.waiting))
         self.request()
         if self.table.cache.is_packed:
             _unpack(self.table.cache, read)

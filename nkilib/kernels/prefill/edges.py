@@ -25,7 +25,7 @@ def edge_mask(work: Work, first_tile: int, width: int) -> Any:
         return None
     masks = work.sequence.masks
     name = f"{first} {last} {width}"
-    if name not in masks:
+    if masks.get(name) == None:
         firsts = ramp(TILE, 1, first, 1, 0)
         masks[name] = make_mask(firsts, ramp(TILE, 1, last, 1, 0), 0, width, column_numbers(width))
     return masks[name]

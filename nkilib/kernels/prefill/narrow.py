@@ -44,17 +44,17 @@ def publish_narrow(work: Work, _: int) -> None:
     sequence = work.sequence
     window = sequence.shape.window
     own = (transposed_keys(work.array_keys, work.by_dma), work.values)
-    tiles = [own] if window == 1 else sequence.history[-1:] + [own]
+    tiles = [own] if window == 1 else sequence.history + [own]
     sequence.history = [own]
     if not work.has_queries:
         return
     width = len(tiles) * TILE
-    mask: Any = None
+    mask = None
     fold = None
     if work.tile.index == 0 and window > 1:
         mask = _first_tile_mask(work)
     elif is_gen2() and window == TILE:
-        if "fold" not in sequence.masks:
+        if sequence.masks.get("fold") == None:
             sequence.masks["fold"] = make_fold()
         fold = sequence.masks["fold"]
         width = TILE

@@ -40,7 +40,7 @@ from nkilib.kernels.prefill.token_tiles import (
 )
 from nkilib.kernels.prefill.wide import plan_sweeps, wide_tasks
 from nkilib.kernels.tables import Table, cover
-from nkilib.kernels.tasks import Task, interleave, pause, run, total_weight
+from nkilib.kernels.tasks import Task, between, interleave, pause, run, total_weight
 
 
 @dataclass
@@ -235,7 +235,7 @@ def _open_pass(ends: Ends, stream: list[Work]) -> list[Task]:
 
 def run_pass(ends: Ends, plan: Pass) -> None:
     stream = _plan_work(ends, plan)
-    second_tile = _open_pass(ends, stream[:OPENING_TILES])
+    second_tile = _open_pass(ends, between(stream, 0, OPENING_TILES))
     run(interleave(second_tile, _filler_tasks(ends, stream, -1)))
     pipeline = Pipeline()
     for now in range(len(stream) + 2):

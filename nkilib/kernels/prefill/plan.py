@@ -184,7 +184,8 @@ def plan_projection(shape: Geometry, core: int, cores: int) -> list[Pass]:
     spans = token_spans(shape.batch, shape.tokens, core, cores)
     passes = []
     if len(spans) > 0:
-        for part in plan_prefill(shape, 0, 1, False).passes:
+        alone = plan_prefill(shape, 0, 1, False)
+        for part in alone.passes:
             passes.append(Pass(part.heads, spans, False))
     return passes
 

@@ -25,7 +25,7 @@ from nkilib.kernels.projection import (
     slice_by_slice,
 )
 from nkilib.kernels.rotary import Rotation, evict_rotated, finishing_tasks
-from nkilib.kernels.tasks import Step, Task, interleave, run
+from nkilib.kernels.tasks import Step, Task, between, interleave, run
 
 OPENING_TILES = 2  # projected together while the weights arrive
 _OPENING_BANKS = 6  # of PSUM's 8: the rest serve transposes
@@ -104,7 +104,8 @@ def load_tasks(source: Source, tile: TokenTile) -> tuple[list[Task], list[Task]]
     slices = source.weights.slices
     tile.hidden = feature_stack(len(slices) * TILE)[:, :, : tile.count]
     loads, transposes = load_transposed_tasks(tile.hidden, tile_rows(source.hidden, tile))
-    if (len(slices) - 1) * TILE + slices[-1].shape[0] > depth:
+    rows = (len(slices) - 1) * TILE + slices[-1].shape[0]
+    if rows > depth:
         # The feature that the bias row multiplies.
         row = depth % TILE
         transposes.append(fill_task(tile.hidden[row : row + 1, depth // TILE, :], 1.0))
@@ -167,11 +168,11 @@ def plan_opening(source: Source, tiles: list[TokenTile]) -> Opening:
     open_banks: list[Product] = []
     for index in range(len(tiles)):
         arrival, transposes = load_tasks(source, tiles[index])
-        opening.loads.extend(weights.loads[index : index + 1] + arrival)
+        opening.loads.extend(between(weights.loads, index, index + 1) + arrival)
         opening.shared.extend(transposes + _padding_tasks(tiles[index]))
         banks = _products(source, tiles[index])
         banks = banks[-1:] + banks[:-1]  # every query waits for the keys
-        early = banks[: max(0, _OPENING_BANKS - len(open_banks))]
+        early = between(banks, 0, _OPENING_BANKS - len(open_banks))
         open_banks.extend(early)
         ending = slice_by_slice(early, together, slices - 1)
         for bank in range(len(banks)):
@@ -180,7 +181,7 @@ def plan_opening(source: Source, tiles: list[TokenTile]) -> Opening:
             )
             ending.extend(finishing_tasks(tiles[index].rotation))
         opening.endings.append(ending)
-    opening.loads.extend(weights.loads[len(tiles) :])
+    opening.loads.extend(between(weights.loads, len(tiles), len(weights.loads)))
     opening.shared.extend(slice_by_slice(open_banks, 0, together))
     return opening
 
@@ -210,7 +211,7 @@ def project_and_store(shape: Geometry, source: Source, plan: Pass, outputs: Any)
     for span in plan.spans:
         for index in range(span.first, span.stop):
             tiles.append(new_tile(shape, plan.heads, span.sequence, index, True))
-    opening = plan_opening(source, tiles[:OPENING_TILES])
+    opening = plan_opening(source, between(tiles, 0, OPENING_TILES))
     run(opening.loads + opening.shared)
     for index in range(len(tiles)):
         if index < OPENING_TILES:

@@ -24,10 +24,11 @@ from nkilib.kernels.moves import dma_task, engine_copy, scalar_copy, tensor_tran
 from nkilib.kernels.prefill.archive import SHIFT_ROWS
 from nkilib.kernels.prefill.edges import edge_mask, visible_columns
 from nkilib.kernels.prefill.state import Work, heads_per_kv_head, query_head
-from nkilib.kernels.tasks import Step, Task, interleave, pause, prefetched
+from nkilib.kernels.tasks import Step, Task, between, interleave, pause, prefetched
 
 _TILES_PER_BANK = BANK // TILE
 _HEADS_PER_STRIP = _TILES_PER_BANK
+_LEAST_TOTAL = 1e-30  # under a huge sink the rounded maximum can take every term to 0
 _LATENCY = 24  # of a few dependent instructions, in the tasks' unit of 128 x 128 scores
 
 
@@ -233,7 +234,7 @@ def _weigh(strip: Strip, _: int) -> None:
 
 def _invert_totals(queries: Queries, _: int) -> None:
     sums = queries.weighted[:, :, queries.weighted.shape[2] - 1]
-    queries.inverses = combine(sums, nl.multiply, 1.0, nl.add, queries.sink_terms)
+    queries.inverses = combine(sums, nl.maximum, _LEAST_TOTAL, nl.add, queries.sink_terms)
     nisa.reciprocal(dst=queries.inverses, data=queries.inverses)
 
 
@@ -281,7 +282,7 @@ def _first_sweep(queries: Queries, kv_head: int, most_tiles: int) -> list[Step]:
             tasks.append((2 * tiles + 1, _find_peaks, stretch, step))
         keys = _archived(stretch, work.sequence.history.keys[:TILE], kv_head)
         steps.append(([dma_task(stretch.keys, keys)], tasks))
-    steps[-1][1].insert(0, (1, _copy_queries, queries, 0))
+    steps[-1] = (steps[-1][0], [(1, _copy_queries, queries, 0)] + steps[-1][1])
     steps[-1][1].extend(
         [(1, _split_peaks, queries, 0), pause(_LATENCY), (1, _place_peaks, queries, 0)]
     )
@@ -308,7 +309,8 @@ def _second_sweep(queries: Queries, kv_head: int, most_tiles: int, owed: list[Ta
             for tile in range(0, tiles, _tiles_per_exp()):
                 own.append((strip.count * _tiles_per_exp(), _exponentiate, strip, tile))
             own.reverse()  # the diagonal first, as GpSimd has yet to mask it
-            tasks.extend(own[:2] + owed[:1] + interleave(own[2:], owed[1:]))
+            tasks.extend(between(own, 0, 2) + between(owed, 0, 1))
+            tasks.extend(interleave(between(own, 2, len(own)), between(owed, 1, len(owed))))
             owed.clear()
             owed.append((1, _weigh, strip, 0))
         steps.append((loads, tasks))

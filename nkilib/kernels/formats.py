@@ -5,8 +5,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import matmul_dtype
-from nkilib.kernels.hardware import sbuf
+from nkilib.kernels.hardware import is_gen4, sbuf
 from nkilib.kernels.moves import scalar_copy
 
 
@@ -18,6 +17,18 @@ def element_bytes(dtype: Any) -> int:
 
 def is_fp8(dtype: Any) -> bool:
     return dtype in (nl.float8_e4m3, nl.float8_e4m3fn, nl.float8_e5m2)
+
+
+def largest_code(dtype: Any) -> float:
+    """The clamp for an FP8 type. Before trn3 the chip reads e4m3fn as e4m3."""
+    if dtype == nl.float8_e5m2:
+        return 57344.0
+    return 448.0 if dtype == nl.float8_e4m3fn and is_gen4() else 240.0
+
+
+def matmul_dtype(dtype: Any) -> Any:
+    """The type under which the Tensor engine takes a cache's codes."""
+    return nl.float8_e4m3 if dtype == nl.float8_e4m3fn and not is_gen4() else dtype
 
 
 def native_e4m3() -> Any:
