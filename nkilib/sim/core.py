@@ -196,11 +196,11 @@ class Core:
                 return
             if self.launch.cores > 1:
                 self.launch.order(storage)  # a missing barrier is the likelier cause
-        elif storage.complete:
+        elif storage.complete or not self.strict:
             return
         elif not storage.touched:
-            raise violation("M7", f"{operand} is read, but nothing has written to that tile")
-        elif not self.strict or (storage.written and storage.written.covers(operand.region)):
+            raise strict_violation("M7", f"{operand} is read, but nothing has written to that tile")
+        elif storage.written and storage.written.covers(operand.region):
             return
         raise strict_violation("M7", f"{operand} is read, but part of it was never written")
 

@@ -37,6 +37,10 @@ def test_casts_round_to_even_and_overflow_as_the_chip_does(dtype, values, expect
     assert_array_equal(cast(values, dtype).astype(np.float64), expected)
 
 
+def test_a_new_tile_reads_as_nan_outside_strict_mode():
+    assert np.isnan(compute(lambda dst: None, (2, 2), strict=False)).all()
+
+
 def test_e4m3fn_is_read_as_e4m3_before_trn3():
     codes = np.array([[240, 256, 448]], ml_dtypes.float8_e4m3fn)
     for target, expected in [("trn2", [240, np.inf, np.nan]), ("trn3", [240, 256, 448])]:

@@ -176,7 +176,7 @@ TRIPS = [
     strict("M5", "4 free", lambda: nisa.memset(tile(1, *[2] * 4).permute((0, 4, 3, 2, 1)), 0)),
     strict("M6", "slice", lambda: t()[:, 4:].ap([[8, 16], [1, 2]])),
     strict("M6", "address", lambda: nl.ndarray((1, 1), "float32", address=(0, 0))),
-    Trip("M7", "nothing has written", lambda: nisa.tensor_copy(t(), nl.ndarray((16, 8), "int8"))),
+    strict("M7", "nothing has written", lambda: nisa.tensor_copy(t(), nl.ndarray((16, 8), "int8"))),
     strict("M7", "never written", lambda: nisa.tensor_copy(t(), half_written())),
     strict("M7", "never written", skipped_gather_without_memset),
     strict("M7", "never written", lambda: nisa.dma_copy(t(), shared(16, 8))),
