@@ -1,7 +1,6 @@
 """The attention layer: pads a step's tokens into kernel calls, and gathers what they return."""
 
 import math
-from collections.abc import Iterator
 from itertools import accumulate
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,7 +10,9 @@ from nkilib.cache import LayerView, LengthError, SpecError
 from nkilib.cache.tensors import FP8, Place, cast, dtype_name, on_host, require_floats
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.kernels.arguments import MAX_CONTEXT
+from nkilib.kernels.decode.plan import check_decode_instructions, most_decode_tokens
 from nkilib.kernels.geometry import Geometry
+from nkilib.kernels.hardware import TRANSPOSE_IDENTITY_BYTES
 from nkilib.kernels.prefill.plan import check_instruction_limit
 from nkilib.launch import Launcher, resolve
 from nkilib.layers.buckets import Buckets, Call, plan_calls
@@ -84,7 +85,11 @@ class AttentionLayer:
         place, dtype = Place.of(hidden), dtype_name(hidden.dtype)
         output = place.zeros(tuple(inputs.rows.shape), dtype)
         calls = plan_calls(view.step.counts, self.buckets, lambda call: self._fits(call, view))
-        for call, result in self._run(calls, view, (inputs, *waves)):
+        for call in calls:
+            try:
+                result = self._launch(call, view, inputs, *waves)
+            except AssertionError as refusal:
+                raise SpecError("kernel", f"refused the call: {refusal}", view.layer) from refusal
             if is_torch(result) and not is_torch(hidden):
                 result = on_host(result)
             elif is_torch(hidden) and not is_torch(result):
@@ -125,33 +130,21 @@ class AttentionLayer:
             raise LengthError("window", problem, view.layer)
 
     def _fits(self, call: Call, view: LayerView) -> bool:
-        """Whether a prefill call stays under the compiler's limit on instructions."""
+        """Whether a call stays within SBUF, and under the compiler's limit on instructions."""
         w = self.weights
         tables, _ = view.step.launch_tables(view.layer, call.pieces, call.batch, call.tokens)
         capacity = tables.shape[1] * view.block_size
         window = min(_sliding_window(view, tables) or capacity, capacity)
         sizes = (call.batch, call.tokens, w.hidden_size, w.num_q_heads, w.num_kv_heads, w.d_head)
+        shape = Geometry(*sizes, window, capacity, self.scale)
+        sbuf_bytes = self.launcher.target.sbuf_usable_bytes - TRANSPOSE_IDENTITY_BYTES
+        if call.is_decode and call.batch * call.tokens > most_decode_tokens(shape, sbuf_bytes):
+            return False
         try:
-            check_instruction_limit(Geometry(*sizes, window, capacity, self.scale))
-        except AssertionError:
+            (check_decode_instructions if call.is_decode else check_instruction_limit)(shape)
+        except AssertionError:  # these checks are kernel code, which can only assert
             return False
         return True
-
-    def _run(
-        self, calls: list[Call], view: LayerView, inputs: tuple[_Tokens, ...]
-    ) -> Iterator[tuple[Call, Any]]:
-        """Only the kernel knows the chip's largest batch, and it refuses before it writes."""
-        for call in calls:
-            try:
-                result = self._launch(call, view, *inputs)
-            except AssertionError as refusal:
-                if call.batch == 1:
-                    problem = f"refused the call: {refusal}"
-                    raise SpecError("kernel", problem, view.layer) from refusal
-            else:
-                yield call, result
-                continue
-            yield from self._run(call.halves(), view, inputs)
 
     def _launch(
         self, call: Call, view: LayerView, inputs: _Tokens, cos: _Tokens, sin: _Tokens

@@ -19,11 +19,6 @@ class Call(NamedTuple):
     tokens: int
     is_decode: bool
 
-    def halves(self) -> list["Call"]:
-        half = self.batch // 2
-        groups = (self.pieces[:half], self.pieces[half:])
-        return [self._replace(pieces=group, batch=half) for group in groups if group]
-
 
 @dataclass(frozen=True)
 class Buckets:
@@ -48,21 +43,27 @@ class Buckets:
 
 
 def plan_calls(counts: Sequence[int], buckets: Buckets, fits: Callable[[Call], bool]) -> list[Call]:
-    """Short sequences decode together; each long one is prefilled alone, in chunks that fit."""
+    """Short sequences decode together, and each long one is prefilled alone, in calls that fit."""
     short = [Piece(row, 0, count) for row, count in enumerate(counts) if count <= MAX_TOKENS]
-    calls = list(_decode_calls(short, buckets)) if short else []
+    calls = list(_decode_calls(short, buckets, fits)) if short else []
     for row, count in enumerate(counts):
         if count > MAX_TOKENS:
             calls += _prefill_calls(row, count, buckets, fits)
     return calls
 
 
-def _decode_calls(pieces: list[Piece], buckets: Buckets) -> Iterator[Call]:
+def _decode_calls(
+    pieces: list[Piece], buckets: Buckets, fits: Callable[[Call], bool]
+) -> Iterator[Call]:
     tokens = power_of_two(max(piece.stop for piece in pieces))
-    most = min(TILE, buckets.max_decode_tokens // tokens)
-    for first in range(0, len(pieces), most):
-        group = tuple(pieces[first : first + most])
-        yield Call(group, power_of_two(len(group)), tokens, True)
+    first, most = 0, min(TILE, buckets.max_decode_tokens // tokens)
+    while group := tuple(pieces[first : first + most]):
+        call = Call(group, power_of_two(len(group)), tokens, True)
+        if call.batch > 1 and not fits(call):
+            most = call.batch // 2
+            continue
+        yield call
+        first += len(group)
 
 
 def _prefill_calls(

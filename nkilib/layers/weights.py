@@ -32,6 +32,21 @@ def _side_by_side(parts: list[Any]) -> Any:
     return joined
 
 
+def heads_per_rank(
+    q_heads: int, kv_heads: int, ranks: int, field: str = "ranks"
+) -> tuple[int, int]:
+    """The query and KV heads of each rank. A refusal calls `ranks` by the name `field`."""
+    degrees = [
+        n
+        for n in range(1, q_heads + 1)
+        if q_heads % n == 0 and max(n, kv_heads) % min(n, kv_heads) == 0
+    ]
+    if ranks not in degrees:
+        problem = f"is {ranks}; {q_heads}/{kv_heads} heads split evenly for one of {degrees}"
+        raise SpecError(field, problem)
+    return q_heads // ranks, max(1, kv_heads // ranks)
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionWeights:
     """Any float arrays or tensors. Those that the kernels can take as they are are not copied.
@@ -139,15 +154,7 @@ class AttentionWeights:
         q_heads, kv_heads, d = self.num_q_heads, self.num_kv_heads, self.d_head
         if whole_number("rank", rank, 0) >= whole_number("ranks", ranks, 1):
             raise SpecError("rank", f"is {rank}; use 0 to {ranks - 1}")
-        degrees = [
-            n
-            for n in range(1, q_heads + 1)
-            if q_heads % n == 0 and max(n, kv_heads) % min(n, kv_heads) == 0
-        ]
-        if ranks not in degrees:
-            problem = f"is {ranks}; {q_heads}/{kv_heads} heads split evenly for one of {degrees}"
-            raise SpecError("ranks", problem)
-        q_count, kv_count = q_heads // ranks, max(1, kv_heads // ranks)
+        q_count, kv_count = heads_per_rank(q_heads, kv_heads, ranks)
         first_q, first_k = rank * q_count, q_heads + rank * kv_heads // ranks
         heads = ((first_q, q_count), (first_k, kv_count), (first_k + kv_heads, kv_count))
         columns = [slice(first * d, (first + count) * d) for first, count in heads]

@@ -16,9 +16,11 @@ from nkilib.cache import (
     SpecError,
 )
 from nkilib.errors import BackendError
-from nkilib.launch import Launcher, observe
+from nkilib.experimental.attention import swa_fused_tkg
+from nkilib.launch import Launcher, observe, resolve
 from nkilib.layers import AttentionLayer, AttentionWeights, Buckets
 from nkilib.targets import TRN1
+from nkilib.workload import Workload, placeholder_arguments
 from simulator_tests.layers.support import (
     BF16,
     HIDDEN,
@@ -39,13 +41,12 @@ def make(window=0, **changes):
     return KVCache.make(dataclasses.replace(config, **changes), [KVLayerSpec(window=window)])
 
 
-def dry_run(calls, largest_batch=128):
+def dry_run(calls):
     """A launcher that notes each call's kernel, [batch, tokens], capacity and window."""
 
     class DryRun(Launcher):
         def __call__(self, kernel, /, **arguments):
             hidden = arguments["hidden_states"]
-            assert len(hidden) <= largest_batch, "past the limit"
             capacity = arguments["block_tables"].shape[1] * arguments["block_size"]
             name, window = kernel.__name__[-3:], arguments["sliding_window"]
             calls.append((name, *hidden.shape[:2], capacity, window))
@@ -121,12 +122,28 @@ def test_short_sequences_decode_together_and_long_ones_are_chunked():
     ]  # fmt: skip
 
 
-def test_a_batch_that_the_kernel_refuses_is_halved():
-    calls, cache = [], make(max_seqs=8)
-    layer = AttentionLayer(WEIGHTS, backend=dry_run(calls, largest_batch=2))
-    hidden = {cache.admit()[0]: embed([token]) for token in range(5)}
-    assert (run(cache, layer, hidden) == embed(range(5))).all()
-    assert [call[:3] for call in calls] == [("tkg", 2, 1)] * 3
+def test_a_decode_batch_is_cut_to_the_largest_that_the_kernel_takes():
+    calls, cache = [], make(max_seqs=20, num_kv_heads=2)
+    layer = AttentionLayer(
+        random_weights(q_heads=128, kv_heads=2), backend=dry_run(calls), buckets=Buckets(128, 512)
+    )
+    hidden = {cache.admit()[0]: embed(range(n, n + 8)) for n in range(20)}
+    assert (run(cache, layer, hidden) == np.concatenate(list(hidden.values()))).all()
+    assert [call[:3] for call in calls] == [("tkg", 8, 8)] * 2 + [("tkg", 4, 8)]
+    twice = Workload(batch=16, tokens=8, hidden=HIDDEN, q_heads=128, kv_heads=2)
+    with pytest.raises(AssertionError, match="SBUF sets the limit"):
+        resolve("simulator")(swa_fused_tkg, **placeholder_arguments(twice))
+
+
+@pytest.mark.parametrize("window", [0, 40, 200])
+def test_a_prefill_that_the_layer_cuts_equals_the_reference(window):
+    layer = AttentionLayer(WEIGHTS, backend="simulator", buckets=Buckets(max_prefill_tokens=128))
+    cache, hidden, launches = make(window), embed(range(400)), []
+    slot, _ = cache.admit()
+    with observe(launches.append):
+        parts = [run(cache, layer, {slot: part}) for part in np.split(hidden, [13, 399])]
+    assert len(launches) == 1 + 4 + 1
+    assert worst_token(np.concatenate(parts), reference(WEIGHTS, hidden, window).output[0]) < 0.02
 
 
 def test_the_longest_context_is_cut_to_the_kernels_limits():
