@@ -1,0 +1,270 @@
+"""Takes over a model's attention: one cache step per forward call, one launch per layer."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, LengthError, PagedParams
+from nkilib.cache.errors import whole_number
+from nkilib.cache.sequence import as_token_ids
+from nkilib.cache.tensors import FP8, dtype_name
+from nkilib.errors import ConfigError
+from nkilib.integrations._model_config import ModelConfig
+from nkilib.integrations.distributed import ParallelAttentionLayer
+from nkilib.integrations.hf import modules
+from nkilib.integrations.hf.calibration import default_scales
+from nkilib.integrations.hf.feed import Feed
+from nkilib.integrations.hf.past import Past
+from nkilib.integrations.hf.scales import KVScales
+from nkilib.integrations.hf.slots import Slots
+from nkilib.launch import Launcher, resolve
+from nkilib.layers import AttentionLayer, Buckets
+
+_FIRST_BLOCKS = 32
+
+
+def use_nki_attention(
+    model: Any,
+    kv_dtype: Any = "bfloat16",
+    *,
+    scales: KVScales | str | os.PathLike[str] | None = None,
+    max_tokens_per_seq: int | None = None,
+    backend: str | Launcher | None = None,
+    buckets: Buckets | None = None,
+    process_group: Any = None,
+) -> "NkiAttention":
+    """Move a GPT-OSS, Llama, Mistral or Qwen2 model's attention onto the kernels, in place.
+
+    A refusal leaves the model as it was. A second call replaces the first.
+
+    Args:
+        model: A transformers model, loaded and on its device.
+        kv_dtype: "bfloat16", or an FP8 type such as "float8_e4m3".
+        scales: For FP8, the scales or their file. None takes the checkpoint's, or calibrates.
+        max_tokens_per_seq: The longest sequence. None is the config's max_position_embeddings.
+        backend: As for `AttentionLayer`, like `buckets`.
+        process_group: The ranks among which to split the heads. None keeps them all here.
+    """
+    config, attentions = modules.describe(model)
+    dtype = dtype_name(kv_dtype)
+    if dtype not in ("bfloat16", *FP8):
+        raise ConfigError(f"kv_dtype is {kv_dtype!r}; use one of bfloat16, {', '.join(FP8)}")
+    if scales is not None and dtype not in FP8:
+        raise ConfigError('scales are given for a bf16 cache; add kv_dtype="float8_e4m3"')
+    longest = config.max_positions if max_tokens_per_seq is None else max_tokens_per_seq
+    longest = whole_number("max_tokens_per_seq", longest, 1)
+    launcher = backend if isinstance(backend, Launcher) else resolve(backend)
+    build: Any = AttentionLayer
+    if process_group is not None:
+        build = partial(ParallelAttentionLayer, process_group=process_group)
+    layers = [
+        build(
+            modules.weights_of(each, config), scale=each.scaling, backend=launcher, buckets=buckets
+        )
+        for each in attentions
+    ]
+    if scales is not None and not isinstance(scales, KVScales):
+        scales = KVScales.load(scales)
+    elif scales is None and dtype in FP8:
+        scales = default_scales(model)
+    weights = layers[0].weights
+    cache = KVCache.make(
+        KVCacheConfig(
+            weights.num_kv_heads,
+            weights.d_head,
+            max_seqs=1,
+            max_tokens_per_seq=longest,
+            paged=PagedParams(num_blocks=_FIRST_BLOCKS),
+            kv_dtype=dtype,
+            device=weights.qkv_weight.device,
+        ),
+        _layer_specs(config, scales, longest),
+    )
+    return NkiAttention(model.base_model, attentions, layers, cache, scales)
+
+
+def _layer_specs(config: ModelConfig, scales: KVScales | None, longest: int) -> list[KVLayerSpec]:
+    # A window that no sequence can fill would only cost its ring of blocks.
+    windows = [window if window < longest else 0 for window in config.windows]
+    if scales is None:
+        return [KVLayerSpec(window=window) for window in windows]
+    if len(scales.k) != len(windows):
+        raise ConfigError(
+            f"the scales are for {len(scales.k)} layers and the model has {len(windows)}; run "
+            "nkilib calibrate on this model"
+        )
+    return [
+        KVLayerSpec(window=window, k_scale=k, v_scale=v)
+        for window, k, v in zip(windows, scales.k, scales.v, strict=True)
+    ]
+
+
+class _Running(NamedTuple):
+    """The forward call in progress."""
+
+    step: Any  # None if every token is padding
+    rows: torch.Tensor  # those of the flattened [batch x tokens] that are real
+
+
+class NkiAttention:
+    """The kernels and the cache behind one model. `use_nki_attention` makes it.
+
+    Attributes:
+        scales: The FP8 scales in use, or None.
+    """
+
+    def __init__(
+        self,
+        base: Any,
+        attentions: list[Any],
+        layers: list[AttentionLayer],
+        cache: KVCache,
+        scales: KVScales | None,
+    ) -> None:
+        modules.unshadow(base)
+        self.scales = scales
+        self._base, self._attentions, self._layers = base, attentions, layers
+        self._slots = Slots(cache)
+        self._windows = {spec.window for spec in cache.specs} - {0}
+        self._fingerprints = [modules.fingerprint(each) for each in attentions]
+        self._running: _Running | None = None
+        self._stock_forward = base.forward
+        self._parameters = modules.forward_parameters(base)
+        self._cache_name = modules.cache_argument(base)
+        attends = {each: partial(self._attend, index) for index, each in enumerate(attentions)}
+        modules.shadow(base, {base: self._forward, **attends})
+
+    @property
+    def cache(self) -> KVCache:
+        """The cache of every layer. It grows as batches and sequences do."""
+        return self._slots.cache
+
+    def resume(self, input_ids: Any) -> Any:
+        """A transformers cache that holds the longest prefix of one prompt that is still stored.
+
+        Give it to `generate` with the whole prompt, or to the model with the tokens from
+        `get_seq_length()` on. `input_ids` is a list, or a tensor [tokens] or [1, tokens].
+        """
+        is_batch_of_one = getattr(input_ids, "ndim", 1) == 2 and len(input_ids) == 1
+        ids = as_token_ids(input_ids[0] if is_batch_of_one else input_ids)
+        past = Past(self._slots)
+        past.rows.append(self._slots.admit(ids.tolist()))
+        past.mask = np.ones((1, self.cache.length(past.rows[0].slot)), bool)
+        return past.put_in(DynamicCache())
+
+    def remove(self) -> None:
+        """Give the model its own attention back."""
+        if self._base.forward == self._forward:
+            modules.unshadow(self._base)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
+        self._check_options(arguments)
+        given = [arguments.pop(name, None) for name in modules.CACHE_ARGUMENTS]
+        holder = next((each for each in given if each is not None), None)
+        if holder is None and self._option(arguments, "use_cache"):
+            holder = DynamicCache()
+        past = Past.inside(holder, self._slots)
+        feed = Feed(past, arguments)
+        if holder is None and arguments.get("attention_mask") is None:
+            feed.refuse_packing()
+        self._check_lengths(feed)
+        # transformers passes a mask of four axes on as it is, and so builds none of its own.
+        arguments |= {"attention_mask": torch.empty(0, 0, 0, 0), self._cache_name: holder}
+        with self._stepping(past, feed):
+            output = self._stock_forward(**arguments)
+        if holder is None:
+            past.reset()
+        else:
+            feed.record()
+            past.put_in(holder)
+        return output
+
+    def _option(self, arguments: dict[str, Any], name: str) -> Any:
+        given = arguments.get(name)
+        return getattr(self._base.config, name, None) if given is None else given
+
+    def _check_options(self, arguments: dict[str, Any]) -> None:
+        if self._running:
+            raise ConfigError("the model is already in a call; use it from one thread at a time")
+        if self._option(arguments, "output_attentions"):
+            raise ConfigError(
+                "output_attentions needs scores that the kernels never store; unset it"
+            )
+        if self._option(arguments, "is_causal") is False:
+            raise ConfigError("is_causal is False, but the kernels are causal; unset it")
+        if any(each.training and each.attention_dropout for each in self._attentions):
+            raise ConfigError("the kernels have no attention_dropout; call model.eval()")
+        if self._fingerprints != [modules.fingerprint(each) for each in self._attentions]:
+            raise ConfigError(
+                "the attention weights have changed since the kernels' copy was made; call "
+                "use_nki_attention again"
+            )
+
+    def _check_lengths(self, feed: Feed) -> None:
+        if feed.longest > (limit := self.cache.config.max_tokens_per_seq):
+            problem = (
+                f"is {limit}, but a sequence would have {feed.longest} tokens; shorten it, or pass "
+                "a larger one to use_nki_attention"
+            )
+            raise LengthError("max_tokens_per_seq", problem)
+        for window in self._windows:
+            feed.refuse_gaps_in(window)
+
+    @contextlib.contextmanager
+    def _stepping(self, past: Past, feed: Feed) -> Iterator[None]:
+        is_new = not past.rows
+        try:
+            while len(past.rows) < len(feed.mask):
+                past.rows.append(self._slots.admit([]))
+            counts, step = feed.counts(past.rows), None
+            if counts:
+                step = self._slots.with_room(lambda cache: cache.step(counts))
+            self._running = _Running(step, torch.from_numpy(feed.is_real.ravel().nonzero()[0]))
+            with step or contextlib.nullcontext():
+                yield
+        except BaseException:
+            if is_new:  # the traceback would keep its slots for as long as it lives
+                past.reset()
+            raise
+        finally:
+            self._running = None
+
+    def _attend(
+        self, index: int, hidden_states: Any, position_embeddings: Any, *_: Any, **__: Any
+    ) -> tuple[Any, None]:
+        if self._running is None:
+            raise ConfigError("an attention layer was called on its own; call the whole model")
+        step, rows = self._running
+        batch, tokens, width = hidden_states.shape
+        output = hidden_states.new_zeros(batch * tokens, width)
+        if step is not None:
+            hidden, cos, sin = (
+                each.expand(batch, tokens, -1).flatten(0, 1)[rows]
+                for each in (hidden_states, *position_embeddings)
+            )
+            if cos.shape[1] < self._layers[index].weights.d_head:  # GPT-OSS gives one half
+                cos, sin = cos.repeat(1, 2), sin.repeat(1, 2)
+            output[rows] = self._layers[index](hidden, cos, sin, step[index])
+        output = output.view_as(hidden_states)
+        if torch.is_grad_enabled():
+            output = _NoGradient.apply(output, hidden_states, *self._attentions[index].parameters())
+        return output, None
+
+
+class _NoGradient(torch.autograd.Function):
+    """Makes a backward pass fail, which would otherwise skip the attention without a word."""
+
+    @staticmethod
+    def forward(_: Any, output: Any, *_inputs: Any) -> Any:
+        return output.clone()
+
+    @staticmethod
+    def backward(*_: Any) -> None:
+        raise ConfigError("the kernels have no backward pass; call remove() before training")

@@ -1,0 +1,64 @@
+"""A cache that grows on demand, since a transformers model is not told its batch in advance."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from nkilib.cache import KVCache, PoolExhaustedError
+
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Row:
+    """One sequence of a batch.
+
+    Attributes:
+        ids: Its leading tokens, as far as their K and V follow from the ids alone. A resumed
+            row lists its whole prompt, which may be more than it has been fed.
+    """
+
+    slot: int
+    ids: list[int] = field(default_factory=list)
+
+
+class Slots:
+    def __init__(self, cache: KVCache) -> None:
+        self._cache = cache
+        # The garbage collector may run in the middle of a cache call, so it only leaves a note.
+        self._abandoned: list[Row] = []
+
+    @property
+    def cache(self) -> KVCache:
+        """The cache, without the rows that nobody holds any more."""
+        while self._abandoned:
+            row = self._abandoned.pop()
+            self._cache.retire(row.slot, row.ids)
+        return self._cache
+
+    def abandon(self, rows: list[Row]) -> None:
+        """Empty `rows`, and retire them before the cache is next used."""
+        self._abandoned.extend(rows)
+        rows.clear()
+
+    def with_room(self, action: Callable[[KVCache], _Result]) -> _Result:
+        """Call `action`, doubling whichever limit refuses it. A refused call changes nothing."""
+        while True:
+            cache = self.cache
+            try:
+                return action(cache)
+            except PoolExhaustedError as error:
+                limits = cache.config if error.field == "max_seqs" else cache.config.paged
+                cache.grow(**{error.field: 2 * getattr(limits, error.field)})
+
+    def admit(self, ids: list[int]) -> Row:
+        return Row(self.with_room(lambda cache: cache.admit(ids))[0], list(ids))
+
+    def fork(self, row: Row) -> Row:
+        slot = self.with_room(lambda cache: cache.fork(row.slot))
+        return Row(slot, row.ids[: self._cache.length(slot)])
+
+    def rewind(self, row: Row, count: int) -> None:
+        if count:
+            self.with_room(lambda cache: cache.rewind(row.slot, count))
+            del row.ids[self._cache.length(row.slot) :]
