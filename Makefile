@@ -13,7 +13,7 @@ NRTPY_VENV ?= .venv-nrtpy
 ARGS ?=
 
 .DEFAULT_GOAL := help
-.PHONY: help run bench bench-docs bench-record timing-check conformance test lint format install-sdk test-sdk test-hw bench-hw clean
+.PHONY: help run bench bench-docs bench-record timing-check accuracy conformance test lint format install-sdk test-sdk test-hw bench-hw clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -35,6 +35,9 @@ bench-record: $(VENV)/.base ## Record the counts that the regression gate holds 
 
 timing-check: $(VENV)/.base ## Print modelled times beside published device measurements
 	$(BIN)/python -m validation.timing $(ARGS)
+
+accuracy: $(VENV)/.dev ## Download SmolLM2, and compare it through the kernels with stock transformers
+	$(ONE_THREAD) $(BIN)/python -m validation.accuracy
 
 conformance: $(VENV)/.dev ## Run AWS's kernels on our simulator: SDK=checkout LIBRARY=checkout
 	$(BIN)/python -m validation.conformance $(if $(SDK),--sdk "$(SDK)") $(if $(LIBRARY),--library "$(LIBRARY)") $(ARGS)

@@ -60,6 +60,21 @@ def attention_row(
     return Row(name, target.name, target.max_cores, measure, goal)
 
 
+def model_rows(layer: Workload, target: Target) -> list[Row]:
+    """Prefill and decode of a layer that the user describes. No goal applies to it."""
+    kind = f"window {layer.window}" if layer.window else "full attention"
+    step = replace(layer, tokens=1, prior=layer.tokens - 1)
+    return [
+        attention_row(f"{kind}, prefill {layer.tokens}", prefill, layer, target),
+        *(
+            attention_row(
+                f"{kind}, decode {n} x {layer.tokens}", decode, replace(step, batch=n), target
+            )
+            for n in (1, 16)
+        ),
+    ]
+
+
 def length_name(tokens: int) -> str:
     return f"{tokens} tokens"
 

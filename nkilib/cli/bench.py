@@ -7,16 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from nkilib.bench import page, planning, plots, report
+from nkilib.bench.attention import model_rows
 from nkilib.bench.results import Result, Row, Section
 from nkilib.bench.rows import SECTIONS
 from nkilib.bench.simulation import measure_simulation
-from nkilib.cli.options import describe_workload
+from nkilib.cli.options import add_config_options, describe_workload, model_layers
 from nkilib.errors import ConfigError
 from nkilib.launch import resolve
 from nkilib.targets import TRN1, TRN2, get_target
 from nkilib.workload import HEADLINE
 
-_NOTES = ("simulation", "memory")  # figures that are selected and placed in the docs like tables
+# Figures that are selected, and placed in the docs, like tables.
+_NOTES: tuple[str, ...] = ("simulation", "memory")
+_MODEL_TOKENS = 2048  # the largest chunk that a layer prefills by default
 
 _FOOTNOTE = """\
 Times on a chip are modelled, launch included; none was measured on a device. "In order" holds
@@ -44,16 +47,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--require-goals", action="store_true", help="exit with status 1 if a goal is missed"
     )
+    add_config_options(parser)
 
 
 def run(args: argparse.Namespace, more_sections: Sequence[Section] = ()) -> int:
-    sections = [*SECTIONS, *more_sections]
-    chosen = _select(sections, args.only, args.target)
+    sections, all_notes = [*SECTIONS, *more_sections], _NOTES
+    headings = [f"Headline: {describe_workload(HEADLINE)}"]
+    if args.config is not None or args.tp is not None:
+        layers = model_layers(args, replace(HEADLINE, tokens=_MODEL_TOKENS, prior=0))
+        targets = [get_target(args.target)] if args.target else [TRN1, TRN2]
+        rows = [row for chip in targets for layer in layers for row in model_rows(layer, chip)]
+        sections, all_notes = [Section("model", "One layer of one rank", rows)], ()
+        headings = [f"Layer: {describe_workload(layer)}" for layer in layers]
+    chosen = _select(sections, all_notes, args.only, args.target)
     whole = [section.key for section in chosen if section in sections]
-    notes = [key for key in _NOTES if not args.only or key in args.only]
+    notes = [key for key in all_notes if not args.only or key in args.only]
     _check_outputs(args, whole + notes)
 
-    print(f"Headline: {describe_workload(HEADLINE)}", flush=True)
+    print("\n".join(headings), flush=True)
     simulation, memory, blocks = None, None, {}
     if "simulation" in notes:
         launcher = resolve("simulator", target=args.target or "trn1")
@@ -82,7 +93,9 @@ def run(args: argparse.Namespace, more_sections: Sequence[Section] = ()) -> int:
     return int(args.require_goals and False in [*verdicts, simulation and simulation.met])
 
 
-def _select(sections: list[Section], only: list[str] | None, target: str | None) -> list[Section]:
+def _select(
+    sections: list[Section], notes: Sequence[str], only: list[str] | None, target: str | None
+) -> list[Section]:
     keys = [section.key for section in sections]
     chip = get_target(target).name if target else None
 
@@ -91,10 +104,10 @@ def _select(sections: list[Section], only: list[str] | None, target: str | None)
         return named and chip in (None, row.target)
 
     for text in only or []:
-        if text not in _NOTES and not any(matches(text, s, r) for s in sections for r in s.rows):
+        if text not in notes and not any(matches(text, s, r) for s in sections for r in s.rows):
             raise ConfigError(
                 f"--only {text!r} matches no row{f' of {chip}' if chip else ''}; give part of a "
-                f"row's name, or one of {', '.join([*keys, *_NOTES])}"
+                f"row's name, or one of {', '.join([*keys, *notes])}"
             )
     narrowed = (
         replace(s, rows=[r for r in s.rows if any(matches(text, s, r) for text in only or [""])])

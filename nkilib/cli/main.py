@@ -14,7 +14,9 @@ from nkilib import __version__
 from nkilib.errors import NkilibError
 
 COMMANDS = {
-    "run": "run a GPT-OSS layer shard and compare it with the reference",
+    "run": "run a layer shard, GPT-OSS's by default, and compare it with the reference",
+    "generate": "stream text from a transformers model, with its attention on the kernels",
+    "calibrate": "write a model's FP8 cache scales, and report how often values clip",
     "bench": "print modelled times beside the roofline",
     "profile": "show where a kernel's modelled time goes",
     "check": "report Python that the NKI compiler refuses",

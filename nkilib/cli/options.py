@@ -1,14 +1,18 @@
-"""Flags that several sub-commands share: the chip, and the shape of an attention call."""
+"""Flags that several sub-commands share: the chip, a model, and the shape of an attention call."""
 
 import argparse
 from dataclasses import replace
+from pathlib import Path
 
 from nkilib.errors import ConfigError
+from nkilib.integrations._model_config import read_config
 from nkilib.launch import Launcher, resolve
+from nkilib.layers.weights import heads_per_rank
 from nkilib.targets import TARGET_VARIABLE
-from nkilib.workload import CACHE_DTYPES, Workload
+from nkilib.workload import CACHE_DTYPES, UNSHARDED, Workload
 
 _INPUT_LIMIT_BYTES = 2**31  # as bf16; the float64 reference needs several times as much
+_MODEL_FIELDS = ("hidden", "d_head", "qkv_bias", "op_bias", "sink")  # the same on every rank
 
 _SHAPE_FLAGS = {
     "batch": "sequences",
@@ -50,13 +54,55 @@ def add_shape_options(parser: argparse.ArgumentParser, default: Workload) -> Non
             type=str if is_dtype else _priors if field == "prior" else int,
             choices=list(CACHE_DTYPES) if is_dtype else None,
             metavar=None if is_dtype else "N",
-            default=getattr(default, field),
-            help=f"{meaning} (default: %(default)s)",
+            help=f"{meaning} (default: {getattr(default, field)})",
         )
 
 
-def workload_from(args: argparse.Namespace) -> Workload:
-    w = replace(args.base_workload, **{field: getattr(args, field) for field in _SHAPE_FLAGS})
+def add_config_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "config",
+        nargs="?",
+        type=Path,
+        metavar="CONFIG",
+        help="a model's config.json, or its folder, to take the shape from (default: GPT-OSS)",
+    )
+    group.add_argument(
+        "--tp",
+        type=int,
+        metavar="N",
+        help="ranks that share the heads, of which one is run (default: 1 with CONFIG, else 4)",
+    )
+
+
+def add_checkpoint_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="of the weights that transformers holds (default: %(default)s)",
+    )
+
+
+def model_layers(args: argparse.Namespace, base: Workload) -> list[Workload]:
+    """`base` in the shape of one rank, for each kind of layer that CONFIG and --tp describe."""
+    if args.config is None and args.tp is None:
+        return [base]
+    model = UNSHARDED if args.config is None else read_config(args.config)
+    ranks = 1 if args.tp is None else args.tp
+    q_heads, kv_heads = heads_per_rank(model.q_heads, model.kv_heads, ranks, "--tp")
+    kept = {name: getattr(model, name) for name in _MODEL_FIELDS}
+    windows = [model.window] if isinstance(model, Workload) else dict.fromkeys(model.windows)
+    return [replace(base, **kept, q_heads=q_heads, kv_heads=kv_heads, window=n) for n in windows]
+
+
+def workload_from(args: argparse.Namespace, base: Workload | None = None) -> Workload:
+    """`base`, or the command's default, with the shape flags that were given."""
+    given = {name: getattr(args, name) for name in _SHAPE_FLAGS if getattr(args, name) is not None}
+    w = replace(base or args.base_workload, **given)
     keys = min(max(w.priors), w.window) if w.window else max(w.priors)
     elements = w.hidden * w.qkv_columns + w.batch * (
         w.tokens * (w.hidden + w.qkv_columns)

@@ -1,6 +1,7 @@
-"""``nkilib run``: prefill a GPT-OSS layer shard on the simulator, chunk by chunk, and judge it."""
+"""``nkilib run``: prefill a model's layer shard on the simulator, chunk by chunk, and judge it."""
 
 import argparse
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -33,26 +34,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="calls to split the tokens over (default: 2)",
     )
+    options.add_config_options(parser)
     options.add_chip_options(parser)
     options.add_shape_options(parser, _DEFAULT)
 
 
 def run(args: argparse.Namespace) -> int:
-    chip, workload = options.simulator_from(args), options.workload_from(args)
-    if not 1 <= args.chunks <= workload.tokens:
-        raise ConfigError(f"--chunks is {args.chunks}; use 1 to {workload.tokens} (--tokens)")
-    arguments = build_arguments(workload)
+    chip, layers = options.simulator_from(args), options.model_layers(args, _DEFAULT)
+    workloads = list(dict.fromkeys(options.workload_from(args, layer) for layer in layers))
+    if not 1 <= args.chunks <= workloads[0].tokens:
+        raise ConfigError(f"--chunks is {args.chunks}; use 1 to {workloads[0].tokens} (--tokens)")
     print(f"swa_fused_cte on the simulator: {options.describe_chip(chip)}")
-    print(options.describe_workload(workload), flush=True)
-
     verdicts = []
-    edges = [workload.tokens * index // args.chunks for index in range(args.chunks + 1)]
-    for number, (start, stop) in enumerate(pairwise(edges), 1):
-        priors = tuple(prior + start for prior in workload.priors)
-        cached = ", ".join(map(str, priors))
-        print(f"\nChunk {number}: {stop - start} new tokens after {cached} cached", flush=True)
-        chunk = replace(workload, tokens=stop - start, prior=priors)
-        verdicts.append(_run_chunk(chip, chunk, chunk_arguments(arguments, start, stop)))
+    for index, workload in enumerate(workloads):
+        print("\n" * (index > 0) + options.describe_workload(workload), flush=True)
+        verdicts += _run_layer(chip, workload, args.chunks)
 
     if any(verdict.problems for verdict in verdicts):
         print("\nFAILED: the results differ from the float64 reference.")
@@ -62,6 +58,17 @@ def run(args: argparse.Namespace) -> int:
     )
     print("stored, and no other cache byte changed. Times are modelled, not measured on a device.")
     return 0
+
+
+def _run_layer(chip: Launcher, workload: Workload, chunks: int) -> Iterator[Verdict]:
+    arguments = build_arguments(workload)
+    edges = [workload.tokens * index // chunks for index in range(chunks + 1)]
+    for number, (start, stop) in enumerate(pairwise(edges), 1):
+        priors = tuple(prior + start for prior in workload.priors)
+        cached = ", ".join(map(str, priors))
+        print(f"\nChunk {number}: {stop - start} new tokens after {cached} cached", flush=True)
+        chunk = replace(workload, tokens=stop - start, prior=priors)
+        yield _run_chunk(chip, chunk, chunk_arguments(arguments, start, stop))
 
 
 def _run_chunk(chip: Launcher, chunk: Workload, arguments: dict[str, Any]) -> Verdict:

@@ -1,0 +1,109 @@
+"""SmolLM2-135M-Instruct through the kernels as trn1, beside stock float32 transformers."""
+
+import sys
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from transformers import DynamicCache
+
+from nkilib.errors import NkilibError
+from nkilib.integrations.hf import loading, modules, use_nki_attention
+from nkilib.integrations.hf.verification import kl_divergence
+from nkilib.launch import resolve
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KL_LIMITS = {"bfloat16": 0.002, "float8_e4m3": 0.03}
+_TOKENS = 300
+_LEAST_TOKENS_PER_SECOND = 1.0
+
+# Written for this check. It shares no sentence with the text that the scales are calibrated on.
+TEXT = """\
+For most of history, a ship out of sight of land could tell how far north it was, but not how far \
+east. Latitude is written in the sky: measure the height of the sun at noon, look up the date in a \
+table, and the answer follows. Longitude is a question of time. The Earth turns fifteen degrees in \
+an hour, so a sailor who knew the hour at home and the hour on deck would know the distance \
+between them. The trouble was that no clock could keep the hour at home. Pendulums swung wildly in \
+a storm, oil thickened in the cold, and metal parts grew longer in the tropics.
+
+The problem was solved by a carpenter who had taught himself to build clocks out of wood. He \
+worked on it for more than thirty years and made four machines, each quite unlike the one before. \
+The first was as heavy as a small child and had to be carried aboard in a crate. The last looked \
+like a large pocket watch. On a voyage across the Atlantic it lost only a few seconds, and the \
+captain, who had not believed in it, found the island exactly where the watch said it would be.
+
+Even then the judges were slow to pay him. They suspected luck, and they asked for more trials, \
+more drawings and more copies. He was an old man when the money finally came. Within a generation, \
+however, few captains would leave port without such an instrument, and many carried three, so that \
+if one went wrong the other two could outvote it. Today a telephone finds its place on the map in \
+much the same way, by comparing the times sent out by very good clocks that circle the planet.
+"""
+
+
+class Agreement(NamedTuple):
+    mean_kl: float
+    worst_kl: float
+    same_choice: float  # the share of tokens whose most likely successor is stock's
+
+
+@torch.no_grad()
+def compare(model: Any, ids: Any, kv_dtype: str, edges: Sequence[int]) -> Agreement:
+    """Feed `ids` [1, tokens] in the chunks between `edges`, and leave the model stock."""
+    expected = model(ids).logits[0]
+    nki = use_nki_attention(model, kv_dtype, backend=resolve("simulator", target="trn1", cores=1))
+    past = {modules.cache_argument(model): DynamicCache()}
+    logits = torch.cat([model(ids[:, a:b], **past).logits[0] for a, b in pairwise(edges)])
+    nki.remove()
+    kl = kl_divergence(expected, logits)
+    same = (expected.argmax(-1) == logits.argmax(-1)).double().mean()
+    return Agreement(kl.mean().item(), kl.max().item(), same.item())
+
+
+def _tokens_per_second(model: Any, prompt: Any, kv_dtype: str, count: int = 16) -> float:
+    nki = use_nki_attention(model, kv_dtype, backend=resolve("simulator", target="trn1", cores=1))
+    past = {modules.cache_argument(model): DynamicCache()}
+    with torch.no_grad():
+        model(prompt[:, :-1], **past)
+    start = time.perf_counter()
+    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False}
+    model.generate(prompt, min_new_tokens=count, max_new_tokens=count, **options, **past)
+    nki.remove()
+    return count / (time.perf_counter() - start)
+
+
+def main() -> int:
+    loading.load_config(MODEL)
+    model = loading.load_model(MODEL, "float32")
+    ids = torch.tensor([loading.load_tokenizer(MODEL)(TEXT).input_ids[:_TOKENS]])
+    feeds = {
+        "one call": [0, _TOKENS],
+        "chunks of 30": range(0, _TOKENS + 1, 30),
+        "chunks of 4, by decode": range(0, _TOKENS + 1, 4),
+    }
+    print(f"{MODEL}, {ids.shape[1]} tokens, on the simulator as trn1")
+    print(f"{'cache':13}{'fed in':24}{'mean KL':>9}{'limit':>7}{'worst KL':>10}{'same choice':>13}")
+    met = []
+    for kv_dtype, limit in KL_LIMITS.items():
+        for name, edges in feeds.items():
+            if kv_dtype != "bfloat16" and len(edges) == 2:
+                continue  # one call would never read the cache
+            mean, worst, same = compare(model, ids, kv_dtype, edges)
+            print(
+                f"{kv_dtype:13}{name:24}{mean:9.5f}{limit:7}{worst:10.4f}{same:13.1%}", flush=True
+            )
+            met.append(mean <= limit)
+    for kv_dtype in KL_LIMITS:
+        rate = _tokens_per_second(model, ids, kv_dtype)
+        print(f"{kv_dtype}: generates {rate:.2f} tokens/s after them, by this machine's clock")
+        met.append(rate >= _LEAST_TOKENS_PER_SECOND)
+    print("Passed." if all(met) else "FAILED: a KL is over its limit, or a rate under 1 token/s.")
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except NkilibError as error:
+        sys.exit(f"error: {error}")
