@@ -1,8 +1,12 @@
 """Models with random weights, in which attention is sharp and matters to the logits."""
 
+import copy
+
 import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from nkilib.integrations.hf import use_nki_attention
 
 VOCABULARY = 97
 # transformers renamed this argument and output within version 5.
@@ -50,6 +54,12 @@ def gpt_oss(layers=2):
     """GPT-OSS's real attention: sinks, YaRN, and windows of 128 between full layers."""
     geometry = {"hidden_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8}
     return small("gpt_oss", **geometry, sliding_window=128, num_hidden_layers=layers)
+
+
+def with_kernels(stock, kv_dtype="bfloat16", **options):
+    """A copy of the model with its attention on the simulator, and its `NkiAttention`."""
+    model = copy.deepcopy(stock)
+    return model, use_nki_attention(model, kv_dtype, backend="simulator", **options)
 
 
 def tokens(*shape, seed=0):

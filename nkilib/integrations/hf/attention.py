@@ -132,7 +132,7 @@ class NkiAttention:
         self._base, self._attentions, self._layers = base, attentions, layers
         self._slots = Slots(cache)
         self._windows = {spec.window for spec in cache.specs} - {0}
-        self._fingerprints = [modules.fingerprint(each) for each in attentions]
+        self._weights = modules.WeightWatch(attentions)
         self._running: _Running | None = None
         self._stock_forward = base.forward
         self._parameters = modules.forward_parameters(base)
@@ -201,7 +201,7 @@ class NkiAttention:
             raise ConfigError("is_causal is False, but the kernels are causal; unset it")
         if any(each.training and each.attention_dropout for each in self._attentions):
             raise ConfigError("the kernels have no attention_dropout; call model.eval()")
-        if self._fingerprints != [modules.fingerprint(each) for each in self._attentions]:
+        if self._weights.has_changed():
             raise ConfigError(
                 "the attention weights have changed since the kernels' copy was made; call "
                 "use_nki_attention again"

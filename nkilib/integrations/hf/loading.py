@@ -1,6 +1,7 @@
 """Loads a model by hub name or folder for the commands, refusing before the weights are fetched."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,12 @@ def load_model(name: str, dtype: str) -> Any:
 
 @contextlib.contextmanager
 def _loading(part: str, name: str) -> Iterator[None]:
+    """Keeps a failure to one line: transformers would log a report before it raises."""
+    log = transformers.utils.logging
+    verbosity = log.get_verbosity()
+    log.set_verbosity_error()
+    if not sys.stderr.isatty():
+        log.disable_progress_bar()
     try:
         yield
     except Exception as error:  # each file format's library raises types of its own
@@ -51,6 +58,8 @@ def _loading(part: str, name: str) -> Iterator[None]:
             f"cannot load the {part} of {name} ({_cause(error)}); download the model again, or "
             "save it with save_pretrained"
         ) from error
+    finally:
+        log.set_verbosity(verbosity)
 
 
 def _cause(error: Exception) -> str:

@@ -68,12 +68,28 @@ def _plain_linear(module: Any, name: str) -> Any:
     return linear
 
 
-def fingerprint(module: Any) -> list[tuple[int, int]]:
-    """Changes when a parameter is replaced, or written in place as `load_state_dict` does."""
-    return [
-        (id(parameter), 0 if parameter.is_inference() else parameter._version)
-        for parameter in module.parameters()
-    ]
+class WeightWatch:
+    """Notices a parameter that is replaced, or written in place as `load_state_dict` does."""
+
+    def __init__(self, attentions: list[Any]) -> None:
+        self._attentions = attentions
+        self._seen: list[tuple[int, int]] | None = self._look()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model has parameters of its own, which its first call will record."""
+        return {**vars(self), "_seen": [] if self.has_changed() else None}
+
+    def has_changed(self) -> bool:
+        now = self._look()
+        self._seen = now if self._seen is None else self._seen
+        return now != self._seen
+
+    def _look(self) -> list[tuple[int, int]]:
+        return [
+            (id(parameter), 0 if parameter.is_inference() else parameter._version)
+            for attention in self._attentions
+            for parameter in attention.parameters()
+        ]
 
 
 def forward_parameters(model: Any) -> list[str]:

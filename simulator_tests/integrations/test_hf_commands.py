@@ -1,0 +1,180 @@
+"""`nkilib generate` and `nkilib calibrate`, on a small model in a folder."""
+
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from nkilib.bench import tally
+from nkilib.cli.main import main
+from nkilib.integrations.hf import KVScales, modules
+from nkilib.launch import observe
+from nkilib.sim import profile
+from simulator_tests.integrations.hf_models import VOCABULARY, small, tokens, with_kernels
+
+
+def words(ids):
+    return " ".join(f"w{index}" for index in ids)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    small("gpt_oss", max_position_embeddings=300).save_pretrained(folder)
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w2"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "w50 {{ messages[0].content }} w51"
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template
+    )
+    wrapped.save_pretrained(folder)
+    return folder
+
+
+def run(capsys, *arguments):
+    capsys.readouterr()
+    status = main([str(argument) for argument in arguments])
+    return status, *capsys.readouterr()
+
+
+@pytest.mark.parametrize(("flags", "ids"), [([], [50, 7, 8, 51]), (["--raw"], [7, 8])])
+def test_generate_prints_the_text_and_a_closing_line(capsys, folder, flags, ids):
+    status, out, err = run(capsys, "generate", folder, "w7 w8", "--max-new-tokens", 3, *flags)
+    expected = with_kernels(small("gpt_oss"))[0].generate(torch.tensor([ids]), max_new_tokens=3)
+    assert (status, out.strip()) == (0, words(expected[0, -3:].tolist()))
+    closing = rf"\[{len(ids)} \+ 3 tokens .* cache 0\.3 MiB; modelled attention on trn1: .* token\]"
+    assert re.fullmatch(closing, err.strip())
+
+
+def test_a_long_prompt_shows_progress_and_stops_at_the_models_length(capsys, folder):
+    prompt = words(tokens(299).tolist())
+    status, out, err = run(capsys, "generate", folder, prompt, "--raw", "--temperature", 0.7)
+    assert status == 0 and len(out.split()) == 1
+    assert re.findall(r"Prefill of 299 tokens: (\d+)%", err) == ["50", "100"]
+
+
+def test_verify_passes_and_finds_the_layer_with_a_wrong_sink(capsys, folder, monkeypatch):
+    command = ("generate", folder, words(range(3, 30)), "--max-new-tokens", 2, "--verify")
+    status, _, err = run(capsys, *command)
+    assert status == 0 and "over 30 tokens" in err and "Passed" in err
+    weights_of = modules.weights_of
+
+    def with_a_wrong_sink(module, config):
+        weights = weights_of(module, config)
+        return replace(weights, sink=weights.sink + 2 * (module.layer_idx == 0))
+
+    monkeypatch.setattr(modules, "weights_of", with_a_wrong_sink)
+    status, _, err = run(capsys, *command)
+    assert status == 1 and err.endswith("in layer 0.\n")
+
+
+def test_the_tally_is_the_sum_of_every_launchs_modelled_time(monkeypatch):
+    (model, _), counter, launches = with_kernels(small()), tally.Tally(), []
+    with observe(counter), observe(launches.append):
+        model.generate(tokens(1, 12), max_new_tokens=3)
+    expected = sum(profile(each.kernel, **each.kwargs).time_us for each in launches)
+    replay, replays = tally.replay, []
+    monkeypatch.setattr(tally, "replay", lambda trace: replays.append(trace) or replay(trace))
+    assert counter.time_us() == pytest.approx(expected, rel=0.01)
+    assert (len(launches), len(replays)) == (6, 2)
+
+
+def test_calibrate_writes_scales_that_generate_takes(capsys, folder, tmp_path):
+    text, file = tmp_path / "text.txt", tmp_path / "scales.json"
+    text.write_text(words(tokens(200).tolist()))
+    clipped = []
+    for headroom in (0.25, 2):
+        flags = ("--text", text, "--output", file, "--headroom", headroom)
+        status, out, _ = run(capsys, "calibrate", folder, *flags)
+        assert status == 0 and "from 150 tokens; clipping counted on the next 50" in out
+        clipped.append(float(re.search(r"In all, ([\d.]+)% of K", out)[1]))
+    assert clipped[0] > 10 and clipped[1] == 0
+    flags = ("--kv-dtype", "float8_e4m3", "--scales", file, "--max-new-tokens", 2, "--verify")
+    with observe((launches := []).append):
+        assert run(capsys, "generate", folder, "w7 w8", *flags)[0] == 0
+    assert launches[-1].kwargs["v_scale"].item() == pytest.approx(KVScales.load(file).v[1])
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["generate", "no/such/folder", "w3"], "neither a folder nor a model"),
+        (["generate", "{}/config.json", "w3"], "name the model's folder"),
+        (["generate", "{}", "w3 " * 298], "300 tokens and the model takes 300"),
+        (["generate", "{}", " "], "prompt is empty"),
+        (["generate", "{}", "\udcff"], "UTF-8"),
+        (["generate", "{}", "w3", "--max-new-tokens", "0"], "--max-new-tokens is 0"),
+        (["generate", "{}", "w3", "--temperature", "nan"], "--temperature is nan"),
+        (["generate", "{}", "w3", "--scales", "x"], "add --kv-dtype"),
+        (["calibrate", "{}", "--text", "{}/none"], "cannot read"),
+        (["calibrate", "{}", "--output", "{}/none/x"], "existing folder"),
+        (["calibrate", "{}", "--headroom", "0"], "headroom is 0"),
+    ],
+)
+def test_a_mistake_is_one_line(capsys, folder, command, message):
+    status, out, err = run(capsys, *(word.format(folder) for word in command))
+    assert (status, out, len(err.splitlines())) == (1, "", 1) and message in err
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("config.json", lambda data: data[:-9], "not JSON"),
+        ("config.json", lambda data: data.replace(b"128", b"256", 1), "cannot load the weights"),
+        ("model.safetensors", lambda data: data[:1000], "cannot load the weights"),
+        ("model.safetensors", lambda data: data.replace(b"sinks", b"sunks"), "lacks"),
+        ("tokenizer.json", lambda data: data[:50], "cannot load the tokenizer"),
+    ],
+)
+def test_a_damaged_folder_is_one_line(capsys, folder, tmp_path, name, change, message):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_bytes(change((folder / name).read_bytes()))
+    status, _, err = run(capsys, "generate", tmp_path, "w3")
+    assert (status, len(err.splitlines())) == (1, 1) and message in err
+
+
+def test_without_the_extra_generate_names_it_and_run_still_reads_a_config(folder):
+    script = f"""
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+from nkilib.cli.main import main
+assert main(["generate", "any", "text"]) == main(["calibrate", "any"]) == 1
+assert main(["run", {str(folder)!r}, "--tokens", "20"]) == 0
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [line.endswith("[hf]'") for line in done.stderr.splitlines()] == [True, True]
+
+
+def test_run_takes_each_kind_of_layer_from_a_config(capsys, folder):
+    status, out, _ = run(capsys, "run", folder / "config.json", "--tp", 2, "--tokens", 40)
+    assert status == 0
+    assert re.findall(r"hidden 128, 1/1 heads of 64, window (\d+)", out) == ["16", "0"]
+    out = run(capsys, "run", folder, "--window", 128, "--tokens", 40)[1]
+    assert re.findall(r"2/1 heads of 64, window (\d+)", out) == ["128"]
+
+
+def test_tp_alone_splits_gpt_oss(capsys):
+    out = run(capsys, "run", "--tp", 16, "--tokens", 20, "--hidden", 64)[1]
+    assert "4/1 heads of 64, window 128" in out and "Passed" in out
+
+
+def test_bench_models_the_layers_of_a_config(capsys, folder, tmp_path):
+    flags = ("--tp", 2, "--target", "trn2", "--only", "decode 1 x", "--json", tmp_path / "out.json")
+    status, out, _ = run(capsys, "bench", folder, *flags)
+    assert status == 0 and "1/1 heads" in out
+    written = (tmp_path / "out.json").read_text()
+    assert re.findall(r'"([\w ]+), decode 1 x 2048"', written) == ["window 16", "full attention"]
+
+
+@pytest.mark.parametrize("command", ["run", "bench"])
+@pytest.mark.parametrize("ranks", [0, 3])
+def test_a_degree_that_does_not_split_the_heads(capsys, folder, command, ranks):
+    status, _, err = run(capsys, command, folder, "--tp", ranks)
+    assert status == 1 and f"--tp is {ranks}; 2/1 heads split evenly for one of [1, 2]" in err

@@ -1,0 +1,84 @@
+"""`model.generate(...)` on the kernels."""
+
+import pytest
+import torch
+
+from nkilib.launch import observe
+from simulator_tests.integrations.hf_models import CACHE, small, tokens, with_kernels, worst_token
+
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+def generate(model, ids, mask=None, count=4, **options):
+    mask = torch.ones_like(ids) if mask is None else mask
+    details = {"return_dict_in_generate": True, "output_logits": True}
+    return model.generate(ids, attention_mask=mask, max_new_tokens=count, **details, **options)
+
+
+def error_against(stock, output, mask):
+    """Stock follows the generated tokens, so that a near tie between two cannot fail a test."""
+    logits = torch.stack(output.logits, 1)
+    mask = torch.nn.functional.pad(mask, (0, logits.shape[1]), value=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    expected = stock(output.sequences, mask, positions).logits[:, -logits.shape[1] - 1 : -1]
+    return worst_token(logits, expected)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_cache": False}, {"do_sample": True, "num_return_sequences": 2}],
+    ids=["greedy", "no cache", "samples"],
+)
+def test_a_batch_padded_on_the_left(family, options):
+    stock, ids = small(family), tokens(2, 18)
+    mask = (torch.arange(18) >= torch.tensor([[0], [13]])).long()
+    output = generate(with_kernels(stock)[0], ids, mask, count=3, **options)
+    copies = options.get("num_return_sequences", 1)
+    assert len(output.sequences.unique(dim=0)) == 2 * copies
+    assert error_against(stock, output, mask.repeat_interleave(copies, 0)) < 0.02
+
+
+def test_decoding_recycles_a_window_several_times():
+    stock, ids = small("gpt_oss"), tokens(1, 30)
+    output = generate(with_kernels(stock)[0], ids, count=70)
+    assert error_against(stock, output, torch.ones_like(ids)) < 0.02
+
+
+def test_beam_search_scores_each_beam_as_stock_does():
+    stock, ids = small("gpt_oss"), tokens(2, 30)
+    options = {"num_beams": 3, "num_return_sequences": 3, "output_scores": True}
+    output = generate(with_kernels(stock)[0], ids, count=5, **options)
+    assert (output.beam_indices[:, 2:] != output.beam_indices[:, 1:-1]).any(), "no beam moved"
+    steps = stock(output.sequences).logits[:, 29:-1].log_softmax(-1)
+    expected = steps.gather(2, output.sequences[:, 30:, None]).mean(dim=(1, 2))
+    assert (output.sequences_scores - expected).abs().max() < 0.002
+
+
+def test_prompt_lookup_rewinds_a_full_cache_and_is_refused_with_a_window():
+    stock, ids = small(), torch.arange(2, 97)[None]  # whatever comes next has a continuation here
+    output = generate(with_kernels(stock)[0], ids, prompt_lookup_num_tokens=3)
+    assert error_against(stock, output, torch.ones_like(ids)) < 0.02
+    with pytest.raises(ValueError, match=r"[Aa]ssisted"):  # transformers 5 refuses before we do
+        generate(with_kernels(small("mistral"))[0], ids, prompt_lookup_num_tokens=3)
+
+
+def test_repeated_calls_reuse_one_slot():
+    (model, nki), ids = with_kernels(small("gpt_oss")), tokens(1, 6)
+    outputs = [model.generate(ids, max_new_tokens=2) for _ in range(3)]
+    assert all(torch.equal(output, outputs[0]) for output in outputs)
+    assert nki.cache.config.max_seqs == 1
+    assert [usage.used for usage in nki.cache.blocks().values()] == [0, 0]
+
+
+def test_the_next_turn_resumes_from_the_generated_tokens():
+    stock, launches = small("gpt_oss"), []
+    model, nki = with_kernels(stock)
+    first_turn = model.generate(tokens(1, 62), max_new_tokens=4)
+    ids = torch.cat([first_turn, tokens(1, 3, seed=1)], 1)
+    past = nki.resume(ids)
+    assert past.get_seq_length() == 64
+    with observe(launches.append):
+        output = generate(model, ids, **{CACHE: past})
+    assert {launch.kernel.__name__ for launch in launches} == {"swa_fused_tkg"}
+    assert error_against(stock, output, torch.ones_like(ids)) < 0.02

@@ -1,0 +1,100 @@
+"""Reading a model's config.json."""
+
+import json
+
+import pytest
+import transformers
+
+from nkilib.errors import ConfigError
+from nkilib.integrations._model_config import ModelConfig, read_config
+
+SIZES = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 4}
+LLAMA = {"model_type": "llama", **SIZES}
+QWEN2 = {"model_type": "qwen2", **SIZES, "sliding_window": 512, "max_window_layers": 3}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        (tmp_path / "config.json").write_bytes(data)
+        return read_config(tmp_path)
+
+    return read
+
+
+def test_gpt_oss_as_the_installed_transformers_writes_it(tmp_path):
+    transformers.GptOssConfig().save_pretrained(tmp_path)
+    expected = ModelConfig("gpt_oss", 2880, 64, 8, 64, (128, 0) * 18, True, True, True, 131072)
+    assert read_config(tmp_path / "config.json") == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "windows"),
+    [
+        ({**LLAMA, "rope_theta": 1e4, "rope_scaling": None, "sliding_window": 8}, (0,) * 4),
+        ({**LLAMA, "head_dim": None, "num_key_value_heads": None}, (0,) * 4),
+        ({"model_type": "mistral", **SIZES}, (4096,) * 4),
+        ({"model_type": "mistral", **SIZES, "sliding_window": None}, (0,) * 4),
+        ({"model_type": "gpt_oss", **SIZES}, (128, 0, 128, 0)),
+        (QWEN2, (0,) * 4),
+        ({**QWEN2, "use_sliding_window": True}, (0, 0, 0, 512)),
+    ],
+)
+def test_a_sparse_file_means_what_transformers_makes_of_it(read, fields, windows):
+    config, stock = read(fields), transformers.AutoConfig.for_model(**fields)
+    assert config.windows == windows
+    assert config.kv_heads == stock.num_key_value_heads
+    assert config.max_positions == stock.max_position_embeddings
+    assert read(stock.to_json_string().encode()) == config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_as_windows_saves_it(read, encoding):
+    text = json.dumps({**LLAMA, "hidden_size": 4096.0}, indent=2).replace("\n", "\r\n")
+    assert read(text.encode(encoding)) == read(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "not JSON"),
+        (b'{"model_type": "llama",\n}', "not JSON.*line"),
+        (b"\x80\x81\x82\x83", "not Unicode"),
+        (b"[" * 100_000, "JSON"),
+        ([LLAMA], "JSON object"),
+        (SIZES, "model_type is missing"),
+        ({**LLAMA, "model_type": ["llama"]}, "not supported"),
+        ({**LLAMA, "model_type": "gpt2"}, "'gpt2'.*gpt_oss, llama, mistral, qwen2"),
+        ({"model_type": "llama"}, "hidden_size is missing"),
+        ({**LLAMA, "hidden_size": "4096"}, 'hidden_size is "4096"'),
+        ({**LLAMA, "hidden_size": float("nan")}, "hidden_size is NaN"),
+        ({**LLAMA, "hidden_size": 4100}, "multiple of 32"),
+        ({**LLAMA, "num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({**LLAMA, "num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({**LLAMA, "num_key_value_heads": True}, "num_key_value_heads is true"),
+        ({**LLAMA, "num_key_value_heads": 5}, "multiple of num_key_value_heads"),
+        ({**LLAMA, "head_dim": 80}, "head_dim is 80"),
+        ({**LLAMA, "attention_bias": "false"}, "true or false"),
+        ({**LLAMA, "partial_rotary_factor": 0.5}, "partial RoPE"),
+        ({**LLAMA, "rope_parameters": {"partial_rotary_factor": 0.5}}, "partial RoPE"),
+        ({**LLAMA, "attn_logit_softcapping": 50.0}, "soft-capping"),
+        ({**LLAMA, "model_type": "qwen3"}, "QK-norm"),
+        ({**LLAMA, "model_type": "gpt_oss", "layer_types": ["full_attention"]}, "list 4 layers"),
+        ({**LLAMA, "model_type": "gpt_oss", "layer_types": ["linear"] * 4}, "'linear'"),
+        ({**LLAMA, "model_type": "mistral", "layer_types": ["full_attention"] * 4}, "ignores"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_config_names_the_file_and_the_cause(read, content, words):
+    with pytest.raises(ConfigError, match=rf"config\.json.*{words}"):
+        read(content)
+
+
+def test_a_missing_file_and_a_weights_file(tmp_path):
+    with pytest.raises(ConfigError, match=r"cannot read .*config\.json"):
+        read_config(tmp_path)
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(2**25)
+    with pytest.raises(ConfigError, match="over 16 MiB"):
+        read_config(tmp_path / "model.safetensors")
