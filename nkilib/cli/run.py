@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if not 1 <= args.chunks <= workloads[0].tokens:
         raise ConfigError(f"--chunks is {args.chunks}; use 1 to {workloads[0].tokens} (--tokens)")
     print(f"swa_fused_cte on the simulator: {options.describe_chip(chip)}")
-    verdicts = []
+    verdicts: list[Verdict] = []
     for index, workload in enumerate(workloads):
         print("\n" * (index > 0) + options.describe_workload(workload), flush=True)
         verdicts += _run_layer(chip, workload, args.chunks)

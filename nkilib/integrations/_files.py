@@ -29,10 +29,20 @@ def read_json_object(path: Path, expected: str) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
-        where = f"{error.msg} at line {error.lineno}, column {error.colno}"
-        raise ConfigError(f"{path} is not JSON ({where}); mend it, or name {expected}") from None
+        raise ConfigError(
+            f"{path} is not JSON ({_fault(error)}); mend it, or name {expected}"
+        ) from None
     except (RecursionError, ValueError):  # nested too deeply, or an integer too long to convert
         document = None
     if not isinstance(document, dict):
         raise ConfigError(f"{path} does not hold a JSON object; name {expected}")
     return document
+
+
+def _fault(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "it is empty"
+    rest = error.doc[error.pos :].partition("\n")[0][:20]
+    if rest.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
+        return f"a comma stands before the {rest[0]} on line {error.lineno}"
+    return f"{error.msg} on line {error.lineno}, at {repr(rest) if rest else 'its end'}"

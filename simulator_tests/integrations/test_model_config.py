@@ -58,8 +58,9 @@ def test_as_windows_saves_it(read, encoding):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"", "not JSON"),
-        (b'{"model_type": "llama",\n}', "not JSON.*line"),
+        (b"", "not JSON.*empty"),
+        (b"// mine\n{}", "not JSON.*line 1, at '// mine'"),
+        (b'{"model_type": "llama",\n}', "not JSON.*comma.*line"),
         (b"\x80\x81\x82\x83", "not Unicode"),
         (b"[" * 100_000, "JSON"),
         ([LLAMA], "JSON object"),

@@ -19,7 +19,8 @@ class Feed:
     """
 
     def __init__(self, past: Past, arguments: dict[str, Any]) -> None:
-        ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
+        ids: Any = arguments.get("input_ids")
+        embeddings = arguments.get("inputs_embeds")
         if (ids is None) == (embeddings is None):
             raise ConfigError("pass exactly one of input_ids and inputs_embeds")
         shape = tuple(ids.shape if embeddings is None else embeddings.shape[:-1])

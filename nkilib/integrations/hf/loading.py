@@ -19,12 +19,15 @@ def load_config(name: str) -> ModelConfig:
     if Path(name).exists():
         raise ConfigError(f"{name} is a file; name the model's folder")
     try:
-        return read_config(transformers.utils.cached_file(name, "config.json"))
-    except (OSError, TypeError) as error:  # TypeError: a repository without the file gives None
+        file = transformers.utils.cached_file(name, "config.json")
+    except (OSError, ValueError) as error:
         raise ConfigError(
             f"{name!r} is neither a folder nor a model that the hub gives ({_cause(error)}); check "
             "the spelling and the connection, and run `hf auth login` if the model is gated"
         ) from error
+    if file is None:
+        raise ConfigError(f"{name} has no config.json; name a model in transformers' format")
+    return read_config(file)
 
 
 def load_tokenizer(name: str) -> Any:

@@ -57,7 +57,7 @@ class KVScales:
 
 def checkpoint_scales(model: Any, layers: int) -> KVScales | None:
     """The checkpoint's `k_scale` and `v_scale`, for our range of codes; None if it has none."""
-    found = {}
+    found: dict[tuple[str, int], float] = {}
     for match, tensor in _scale_tensors(model):
         if tensor.numel() != 1:
             raise ConfigError(
