@@ -167,3 +167,8 @@ def test_a_copy_of_a_patched_model_has_its_own_cache():
     logits = copy.deepcopy(model)(ids).logits
     assert nki.resume(ids).get_seq_length() == 0
     assert torch.equal(logits, model(ids).logits)
+
+
+def test_torch_compile_steps_around_the_kernels():
+    (model, _), ids = with_kernels(small()), tokens(1, 3)
+    assert torch.equal(torch.compile(model, backend="eager")(ids).logits, model(ids).logits)

@@ -66,6 +66,7 @@ def test_the_simulator_must_be_chosen(monkeypatch):
         ({"position_ids": torch.tensor([[0, 1, 2] * 2]), "use_cache": False}, "packs several"),
         ({"input_ids": tokens(1, 41)}, "max_tokens_per_seq is 40.*41 tokens; shorten"),
         ({"input_ids": tokens(1, 0)}, "1 or more"),
+        ({"position_ids": torch.arange(5)[None]}, r"position_ids has shape \(1, 5\)"),
         ({"input_ids": None}, "exactly one"),
         (
             {"input_ids": tokens(1, 17), "attention_mask": torch.arange(17)[None] != 5},

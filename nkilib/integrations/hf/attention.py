@@ -163,6 +163,7 @@ class NkiAttention:
         if self._base.forward == self._forward:
             modules.unshadow(self._base)
 
+    @torch.compiler.disable  # the cache is planned on the host, from the tensors' values
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
         self._check_options(arguments)

@@ -38,7 +38,12 @@ class Feed:
         self._priors = self.mask[:, : -shape[1]].sum(axis=1).tolist()
         positions = arguments.get("position_ids")
         if positions is None:
-            positions = torch.arange(past.get_seq_length(), self.mask.shape[1])
+            positions = torch.arange(past.get_seq_length(), self.mask.shape[1])[None]
+        if tuple(positions.shape) not in (shape, (1, shape[1])):
+            raise ConfigError(
+                f"position_ids has shape {tuple(positions.shape)}; pass one for each new token, "
+                f"in shape {shape}"
+            )
         self._positions = positions.cpu().expand(shape).numpy()
         for index, row in enumerate(past.rows):
             expected = row.ids[self._priors[index] :][: self.is_real[index].sum()]
