@@ -56,7 +56,7 @@ def test_beam_search_scores_each_beam_as_stock_does():
 
 
 def test_prompt_lookup_rewinds_a_full_cache_and_is_refused_with_a_window():
-    stock, ids = small(), torch.arange(2, 97)[None]  # whatever comes next has a continuation here
+    stock, ids = small(), torch.arange(2, 22).repeat(1, 2)  # so that there is a guess to reject
     lookup = {"prompt_lookup_num_tokens": 3, "eos_token_id": 0}
     output = generate(with_kernels(stock)[0], ids, **lookup)
     assert error_against(stock, output, torch.ones_like(ids)) < 0.02
