@@ -45,12 +45,13 @@ def _column(write: Write, tile: nl.NkiTensor) -> nl.NkiTensor:
     return tile[: write.keys.shape[0], write.column : write.column + 1]
 
 
-def _scatter(write: Write, plane: nl.NkiTensor, rows: nl.NkiTensor, tile: nl.NkiTensor) -> None:
-    """A DMA for each head: AWS's kernels avoid scattering several rows per index."""
-    for head in range(write.heads.kv_count):
-        heads = Heads(0, 0, write.heads.first_kv + head, 1)
-        dst = rows_at(write.cache, plane, _column(write, rows), heads, 1)
-        nisa.dma_copy(dst=dst, src=tile[:, head : head + 1, :], oob_mode=nisa.oob_mode.skip)
+def _scatter(
+    write: Write, plane: nl.NkiTensor, rows: nl.NkiTensor, tile: nl.NkiTensor, head: int
+) -> None:
+    """One head at a time: AWS's kernels avoid scattering several rows per index."""
+    heads = Heads(0, 0, write.heads.first_kv + head, 1)
+    dst = rows_at(write.cache, plane, _column(write, rows), heads, 1)
+    nisa.dma_copy(dst=dst, src=tile[:, head : head + 1, :], oob_mode=nisa.oob_mode.skip)
 
 
 def _quantize(dst: nl.NkiTensor, src: nl.NkiTensor, inverse_scale: nl.NkiTensor) -> None:
@@ -110,8 +111,10 @@ def finish_write(write: Write) -> None:
         keys = write.pairs
         values = sbuf(write.values.shape, cache.values.dtype)
         _quantize(values, write.values, cache.v_inverse)
-    _scatter(write, cache.keys, write.slots.key_rows, keys)
-    _scatter(write, cache.values, write.slots.value_rows, values)
+    # K and V take turns, since each scatter waits for the last one into its tensor.
+    for head in range(write.heads.kv_count):
+        _scatter(write, cache.keys, write.slots.key_rows, keys, head)
+        _scatter(write, cache.values, write.slots.value_rows, values, head)
 
 
 @dataclass

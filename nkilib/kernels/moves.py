@@ -151,7 +151,7 @@ def as_bulk(copies: list[Task]) -> list[Task]:
 
 
 def _fill(work: tuple[nl.NkiTensor, float], _: int) -> None:
-    nisa.memset(dst=work[0], value=work[1], engine=nisa.engine.gpsimd)
+    nisa.memset(dst=work[0], value=work[1], engine=nisa.engine.vector)
 
 
 def fill_task(tile: nl.NkiTensor, value: float) -> Task:
