@@ -43,7 +43,7 @@ conformance: $(VENV)/.dev ## Run AWS's kernels on our simulator: SDK=checkout LI
 	$(BIN)/python -m validation.conformance $(if $(SDK),--sdk "$(SDK)") $(if $(LIBRARY),--library "$(LIBRARY)") $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests on our simulator
-	$(ONE_THREAD) NKILIB_SIM_STRICT=1 $(BIN)/python -m pytest -n 2 --ignore=hw_tests $(ARGS)
+	$(ONE_THREAD) NKILIB_SIM_STRICT=1 $(BIN)/python -m pytest -n 2 -o testpaths=simulator_tests $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the kernels' Python subset
 	$(BIN)/ruff check .

@@ -110,6 +110,7 @@ CALLS = [
     _fused("decode-batch16", "swa_fused_tkg", replace(_DECODE, batch=16)),
     _fused("decode-batch64", "swa_fused_tkg", replace(_DECODE, batch=64)),
     _fused("decode-full", "swa_fused_tkg", replace(_DECODE, window=0)),
+    _fused("decode-full-32k", "swa_fused_tkg", replace(_DECODE, window=0, prior=32_767)),
     _stage("stage-qkv-rope", "qkv_rope", _SHORT),
     _stage("stage-attention", "paged_attention", _SHORT),
     _stage("stage-cache-write", "write_kv_cache", _SHORT),

@@ -63,9 +63,12 @@ def test_logits_that_share_an_offset_of_1e4(launcher, sign, window):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@both_softmaxes
-def test_decode_logits_that_share_an_offset_of_1e4(launcher, sign, window):
-    arguments = build_arguments(replace(SOFTMAX, tokens=3, prior=141, window=window, table_width=3))
+@pytest.mark.parametrize(
+    ("window", "prior", "width"), [(128, 141, 3), (0, 141, 3), (0, 141, 64), (0, 6000, 64)]
+)
+def test_decode_logits_that_share_an_offset_of_1e4(launcher, sign, window, prior, width):
+    step = replace(SOFTMAX, tokens=3, prior=prior, window=window, table_width=width)
+    arguments = build_arguments(step)
     plant_in_first_element(arguments, q=sign * 256, k=320, cos=1)
     cached = arguments["k_cache"]
     cached[..., 0] = np.where(np.isnan(cached[..., 0]), cached[..., 0], 320)

@@ -80,6 +80,22 @@ def test_decode_with_any_window(launcher, workload):
 
 
 @each_workload(
+    {"prior": 8100},
+    {"prior": 4097, "cache_dtype": "bf16", "tokens": 5},
+    {"prior": 30, "sink": False},
+    {"prior": 0, "stale_entries": True},
+    {"prior": 9001, "table_width": 80, "window": 6500, "kv_heads": 1, "d_head": 128},
+    tokens=1,
+    window=0,
+    table_width=64,
+    cache_dtype="e4m3",
+)
+def test_decode_of_one_long_sequence(launcher, workload):
+    """Two cores split its keys, and the later half may hold few of them or none."""
+    verify_tkg(launcher, workload)
+
+
+@each_workload(
     *({"block_size": size, "prior": (size - 1, 2 * size - 4, size)} for size in (16, 128, 384)),
     {"block_size": 16, "prior": (0, 11, 12), "window": 0},
     {"block_size": 256, "prior": (0, 251, 252), "cache_dtype": "bf16", "window": 0},

@@ -106,11 +106,13 @@ def _decode_rows(target: Target) -> list[Row]:
 
     single = row("batch 1", roofline_times(1.25), DECODE)
     full = replace(DECODE, batch=8, window=0, prior=8191)
+    longest = replace(DECODE, window=0, prior=32_767)
     return [
         single,
         row("batch 1, context 100,000", within(2, single), replace(DECODE, prior=100_000)),
         row("batch 64", roofline_times(2), replace(DECODE, batch=64)),
         row("full attention, 8 x 8192", roofline_times(3), full),
+        attention_row("full attention, 1 x 32,768", decode, longest, target),
     ]
 
 

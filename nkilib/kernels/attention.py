@@ -35,7 +35,7 @@ from nkilib.kernels.tasks import Task, interleave, pause
 PIPELINE_DEPTH = 3  # steps after its own until a unit is done
 # 2^60: stands for a sink of -inf. It is finite, yet far above any masked score.
 _NO_SINK = 1.152921504606847e18
-_LARGEST_SINK = 16777216.0  # 2^24: past it, dividing by the scale and back loses whole units
+LARGEST_SINK = 16777216.0  # 2^24: past it, dividing by the scale and back loses whole units
 _SPARE = 16  # elements after the probabilities: room for a sink's term, in whole 32 bytes
 _HALF = TILE // 2
 
@@ -101,7 +101,7 @@ class Unit(nl.NKIObject):
 def negated_sinks(sinks: Any, rows: int, heads: int) -> nl.NkiTensor:
     """The first `negated_peak`, from SBUF [rows, heads] or None."""
     if sinks != None:
-        clamped = apply(sinks, nl.maximum, -_NO_SINK, nl.minimum, _LARGEST_SINK)
+        clamped = apply(sinks, nl.maximum, -_NO_SINK, nl.minimum, LARGEST_SINK)
         return apply(clamped, nl.multiply, -1.0)
     result = sbuf((rows, heads), nl.float32)
     nisa.memset(dst=result, value=_NO_SINK, engine=nisa.engine.vector)

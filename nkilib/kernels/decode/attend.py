@@ -30,6 +30,7 @@ from nkilib.kernels.decode.cohorts import (
 )
 from nkilib.kernels.decode.features import Features, head_runs, stacked_heads
 from nkilib.kernels.decode.gather import Group, byte_tokens, clean, gather, transposed_keys
+from nkilib.kernels.decode.halves import floor_peak, merged_with_other_core
 from nkilib.kernels.decode.plan import GATHERS_AHEAD, DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, group_size
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, is_gen2, sbuf
@@ -106,7 +107,7 @@ def plan_attention(
         start = item % total * plan.cohort_tokens
         stop = min(tokens, start + plan.cohort_tokens)
         sequences = ceil_div(stop - start, shape.tokens)
-        for index in range(plan.groups):
+        for index in range(plan.first_group, plan.stop_group):
             count = sequences * min(plan.group_runs, plan.runs - index * plan.group_runs)
             group = Group(cache, pack.heads, plan.run, count) if count > 0 else None
             visit = Visit(pack, item % total - first, start, stop, index, group, Block([], [], []))
@@ -248,42 +249,52 @@ def _arrange_pack(attention: Attention, pack: Pack) -> None:
         )
 
 
-def _begin_cohort(attention: Attention, visit: Visit) -> Softmax:
-    """Add the new tokens to a cohort's first block, and start its softmax."""
-    cohorts = attention.cohorts
-    shape = cohorts.shape
+def _add_new_tokens(attention: Attention, visit: Visit) -> None:
+    """Extend a cohort's first block by its sequences' new tokens, up to its own last."""
+    cache = attention.cohorts.cache
     pack = visit.pack
-    if pack.queries == None:
-        _arrange_pack(attention, pack)
     first = visit.start - attention.features.wanted[0]  # among the pack's tokens
     stop = first + visit.stop - visit.start
-    start = first - first % shape.tokens
+    start = first - first % attention.cohorts.shape.tokens
     count = stop - start
-    depth = pack.keys.shape[0]
-    keys = pack.keys[:, start:stop]
-    visit.block.chunks.append(Chunk([keys], count, visit.new_mask))
-    values = sbuf((count, 1, depth), nl.bfloat16)
-    scale = cohorts.cache.v_inverse[:count, :] if cohorts.cache.is_packed else 1.0
+    visit.block.chunks.append(Chunk([pack.keys[:, start:stop]], count, visit.new_mask))
+    values = sbuf((count, 1, pack.keys.shape[0]), nl.bfloat16)
+    scale = cache.v_inverse[:count, :] if cache.is_packed else 1.0
     tensor_transpose(values, [pack.values[:, start:stop]], scale)
     visit.block.stripes.append(Stripe(count, 1))
     visit.block.values.append(values[:, 0, :])
 
-    per_token = cohorts.plan.rows_per_token
+
+def _begin_cohort(attention: Attention, visit: Visit) -> Softmax:
+    pack = visit.pack
+    if pack.queries == None:
+        _arrange_pack(attention, pack)
+    per_token = attention.cohorts.plan.rows_per_token
+    first = (visit.start - attention.features.wanted[0]) * per_token
     rows = (visit.stop - visit.start) * per_token
-    queries = pack.queries[:, first * per_token : stop * per_token]
-    sinks = pack.negated_sinks[:rows, visit.cohort : visit.cohort + 1]
-    return Softmax([queries], [0], shape.scale, sinks, sbuf((rows, 1, depth), nl.float32))
+    if visit.index == 0:
+        _add_new_tokens(attention, visit)
+        peak = pack.negated_sinks[:rows, visit.cohort : visit.cohort + 1]
+    else:
+        peak = floor_peak(rows)
+    output = sbuf((rows, 1, pack.keys.shape[0]), nl.float32)
+    scale = attention.cohorts.shape.scale
+    return Softmax([pack.queries[:, first : first + rows]], [0], scale, peak, output)
 
 
 def _place_result(attention: Attention, visit: Visit) -> None:
     """After a cohort's last group, move its rows to their heads and tokens in the output."""
-    if visit.index < attention.cohorts.plan.groups - 1:
+    plan = attention.cohorts.plan
+    if visit.index < plan.stop_group - 1:
         return
+    rows = visit.state.output[:, 0, :]
+    if plan.stop_group - plan.first_group < plan.groups:
+        rows = merged_with_other_core(visit.state)
     shape = attention.cohorts.shape
     heads = visit.pack.heads
     d_head = shape.d_head
     group = group_size(shape)
-    result = transposed_in_psum([visit.state.output[:, 0, :]])[:, 0, :]
+    result = transposed_in_psum([rows])[:, 0, :]
     result = result.reshape_dim(1, (visit.stop - visit.start, heads.kv_count, group))
     output = attention.output[:, :, visit.start : visit.stop]
     for head in range(heads.kv_count):
@@ -306,10 +317,11 @@ def attend(attention: Attention) -> None:
         unit = None
         if index < len(visits):
             visit = visits[index]
-            if visit.index == 0:
+            is_first = visit.index == plan.first_group
+            if is_first:
                 state = _begin_cohort(attention, visit)
             visit.state = state
-            unit = Unit(visit.state, visit.block, visit.index == 0, visit.index == plan.groups - 1)
+            unit = Unit(state, visit.block, is_first, visit.index == plan.stop_group - 1)
         _gather(attention, index + GATHERS_AHEAD)
         if core_count() > 1 and index == max(0, len(visits) - 1 - GATHERS_AHEAD):
             wait_for_other_core(attention.cohorts.cache)  # neither writes until both have read

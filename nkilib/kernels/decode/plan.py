@@ -18,6 +18,7 @@ _LONGEST_RUN = 16  # divides every block size
 _GROUP_OVERHEAD = 14  # its gathers and small instructions, as a length of run
 # Below this many keys in all, doing the attention on both cores beats exchanging its halves.
 _KEYS_WORTH_AN_EXCHANGE = 512
+_GROUPS_WORTH_A_MERGE = 4  # merging two halves of a sequence's keys takes as long as one group
 GATHERS_AHEAD = 4  # groups
 
 # SBUF per partition.
@@ -41,6 +42,8 @@ class DecodePlan(nl.NKIObject):
     first_item: int  # this core's share of the (cohort, pack) pairs
     stop_item: int
     is_split: bool  # the other core attends for the rest
+    first_group: int  # this core's share of each pair's groups: all, unless there is but one pair
+    stop_group: int
     tokens: tuple[int, int]  # those of the sequences that this core attends for
     written: tuple[int, int]  # the sequences, among them, whose K and V it stores
     qkv_pieces_ahead: int  # of weights in flight
@@ -148,6 +151,8 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
     items = ceil_div(shape.batch * shape.tokens, tokens) * (shape.kv_heads // pack)
     is_split = cores > 1 and items > 1
     first, stop = share(items, core, cores) if is_split else (0, items)
+    splits_keys = items == 1 and groups >= _GROUPS_WORTH_A_MERGE
+    first_group, stop_group = share(groups, core, cores) if splits_keys else (0, groups)
     own = (0, shape.batch)
     written = share(shape.batch, core, cores)
     if is_split and pack == shape.kv_heads:
@@ -171,6 +176,8 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
         first_item=first,
         stop_item=stop,
         is_split=is_split,
+        first_group=first_group,
+        stop_group=stop_group,
         tokens=(own[0] * shape.tokens, own[1] * shape.tokens),
         written=written,
         qkv_pieces_ahead=max(1, min(5, qkv_room // _QKV_PIECE_BYTES - 1)),
