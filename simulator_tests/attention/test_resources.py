@@ -147,6 +147,8 @@ def test_the_longest_context_stays_under_the_instruction_limit(target):
         {"hidden": 3072, "q_heads": 8, "kv_heads": 8, "d_head": 128, "window": 100},
         {"hidden": 8192, "q_heads": 4, "kv_heads": 1, "d_head": 128, "window": 0},
         {"hidden": 576, "q_heads": 48, "kv_heads": 3, "window": 2000, "cache_dtype": "bf16"},
+        {"hidden": 704, "q_heads": 64, "kv_heads": 1, "batch": 2},
+        {"hidden": 1568, "q_heads": 32, "kv_heads": 1, "d_head": 128, "window": 0, "batch": 2},
     ],
     ids=str,
 )
@@ -161,7 +163,8 @@ def test_the_planners_sbuf_estimate_is_an_upper_bound(target, change, monkeypatc
     module = sys.modules[swa_fused_cte.__module__]
     monkeypatch.setattr(module, "run_pass", run_and_estimate)
     monkeypatch.setattr(module, "project_on_all_cores", lambda *_: None)  # it has its own planner
-    workload = replace(HEADLINE, tokens=640, prior=2100, **change)
+    tokens = 260 if "batch" in change else 640
+    workload = replace(HEADLINE, tokens=tokens, prior=2100, **change)
     launcher = resolve("simulator", target=target, cores=1)
     peak = profile_of(launcher, swa_fused_cte, workload).sbuf_peak_bytes
     assert 0.6 * max(estimates) < peak <= max(estimates)

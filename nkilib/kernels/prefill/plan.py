@@ -58,12 +58,16 @@ def sbuf_bytes(shape: Geometry, heads: Heads, stretch: int, fuses_output: bool) 
     total = slices * (q_bytes + 2 * kv_bytes) + 2 * inputs + _SMALL_TILES_BYTES
     total += 6 * q_bytes + 16 * kv_bytes + 4 * heads.kv_count * TILE * 2
     if is_narrow(shape):
-        # Four heads' scores in fp32 and two layouts of probabilities, each double-buffered.
-        attention = 4 * 2 * TILE * 16
+        # Four heads' scores in fp32 and two layouts of probabilities, each double-buffered;
+        # and two more tiles the size of Q, since a tile's last heads end in the next round.
+        attention = 4 * 2 * TILE * 16 + 2 * q_bytes
     else:
         # A strip of probabilities, two stretches of keys for each sweep and two of values.
         attention = stretch * (BANK * 2 + 4 * TILE * 2 + 2 * (shape.d_head + 1) * 2)
-        attention += 3 * BANK * 2 + 2 * heads.q_count * TILE * 2
+        # Queries with their maxima, for a tile and one more KV head; and that head's P V.
+        group = heads.q_count // heads.kv_count
+        attention += 3 * BANK * 2 + (heads.q_count + group) * TILE * 2
+        attention += group * (shape.d_head + 1) * 4
     if fuses_output:
         attention += resident_bytes(shape.q_heads * shape.d_head, shape.hidden) + 2 * BANK * 2
     # While a pass opens, trn1 holds a third tile of inputs and none of the rest.
