@@ -75,17 +75,19 @@ def test_sliding_decode_reads_only_its_window(launcher, window):
 
 @both_chips
 @pytest.mark.parametrize(
-    ("kernel", "tokens"), [(swa_fused_tkg, 1), (swa_fused_cte, 128)], ids=["decode", "prefill"]
+    ("kernel", "tokens", "shorter"),
+    [(swa_fused_tkg, 1, 65_536), (swa_fused_cte, 128, 32_768)],
+    ids=["decode", "prefill"],
 )
-def test_sbuf_does_not_grow_with_the_context(target, kernel, tokens):
-    """Both contexts are long enough to fill the pipeline of key chunks."""
+def test_sbuf_does_not_grow_with_the_context(target, kernel, tokens, shorter):
+    """Both contexts fill the pipeline of key chunks, also when two cores take half each."""
 
     def peak_bytes(context):
         workload = replace(THIN, window=0, tokens=tokens, prior=context - tokens)
         trace = trace_of(resolve("simulator", target=target), kernel, workload)
         return max(peak_usage(live_ranges(core), "sbuf").amount for core in trace.cores)
 
-    assert peak_bytes(65_536) <= peak_bytes(32_768) * 1.01
+    assert peak_bytes(2 * shorter) <= peak_bytes(shorter) * 1.01
 
 
 @pytest.mark.parametrize(("window", "tiles"), [(128, 15), (384, 26), (0, 36)])
