@@ -41,10 +41,6 @@ def group_size(shape: Geometry) -> int:
     return shape.q_heads // shape.kv_heads
 
 
-def projected_width(shape: Geometry, heads: Heads) -> int:
-    return (heads.q_count + 2 * heads.kv_count) * shape.d_head
-
-
 def is_narrow(shape: Geometry) -> bool:
     """Whether a tile of queries sees no further back than the tile before it."""
     return shape.window <= TILE + 1
