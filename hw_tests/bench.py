@@ -14,6 +14,7 @@ import numpy as np
 import nkilib
 from hw_tests.catalog import CALLS, Call
 from nkilib import _sdk
+from nkilib._files import require_writable, write_file
 from nkilib.errors import ConfigError, NkilibError
 from nkilib.launch import Launcher, resolve
 from nkilib.sim.run import trace_kernel
@@ -57,7 +58,7 @@ def _run(args: argparse.Namespace) -> int:
         "iterations": args.iterations,
         "results": rows,
     }
-    args.output.open("a").close()  # refuse a path that cannot be written before any compiling
+    require_writable(args.output)  # before any compiling
     folder = Path(tempfile.mkdtemp(prefix="bench-hw-"))
     print(f"{'call':<24}{'median us':>12}{'p99 us':>12}{'modelled us':>14}{'ratio':>8}")
     for call in calls:
@@ -72,7 +73,7 @@ def _run(args: argparse.Namespace) -> int:
             row["error"] = str(error)
             print(f"{call.name:<24}failed: {error}")
         rows.append(row)
-        args.output.write_text(json.dumps(report, indent=2) + "\n")
+        write_file(args.output, json.dumps(report, indent=2) + "\n")
     print(f"Wrote {args.output}; NEFFs and logs are in {folder}")
     return int(any("error" in row for row in rows))
 

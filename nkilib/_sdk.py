@@ -19,6 +19,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from nkilib._files import write_file
 from nkilib._nki import sdk_installed
 from nkilib._overlay import OUR_FOLDER
 from nkilib.errors import BackendError, ConfigError
@@ -180,7 +181,7 @@ def _new_job(folder: Path, arguments: Mapping[str, Any], target: Target) -> Path
     arrays = {name: for_chip(a, target) for name, a in arguments.items() if hasattr(a, "shape")}
     plain = {name: value for name, value in arguments.items() if name not in arrays}
     packed = {name: (a.tobytes(), a.dtype.name, a.shape) for name, a in arrays.items()}
-    (work / "arguments.pickle").write_bytes(pickle.dumps((plain, packed), protocol=4))
+    write_file(work / "arguments.pickle", pickle.dumps((plain, packed), protocol=4))
     return work
 
 
@@ -229,7 +230,7 @@ def _time_job(neff: str, warmup: str, iterations: str) -> None:
     result = model.benchmark(
         inputs=inputs, warmup_iter=int(warmup), benchmark_iter=int(iterations), mode="device"
     )
-    Path("times.json").write_text(json.dumps([1000 * ms for ms in result.durations_ms]))
+    write_file("times.json", json.dumps([1000 * ms for ms in result.durations_ms]))
 
 
 if __name__ == "__main__":

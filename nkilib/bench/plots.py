@@ -1,9 +1,11 @@
 """The docs' pictures: efficiency against the prompt's length, and the headline's engines."""
 
 import importlib.util
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
+from nkilib._files import write_file
 from nkilib.bench.attention import LENGTHS, length_name, prefill
 from nkilib.bench.results import Result
 from nkilib.errors import ConfigError
@@ -40,12 +42,14 @@ def write_efficiency(path: Path, results: Sequence[Result]) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(color="#ddd")
     axes.legend(loc="lower right")
+    picture = io.BytesIO()
     # Text stays text, and the same figures give the same bytes.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nkilib"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+        figure.savefig(picture, format="svg", metadata={"Date": None, "Creator": None})
+    write_file(path, picture.getvalue())
 
 
 def write_timeline(path: Path, workload: Workload, target: Target) -> None:
     ((kernel, arguments),) = prefill(workload)
     _, trace = trace_kernel(kernel[target.max_cores], (), arguments, target=target, compute=False)
-    path.write_text(timeline_svg(replay(trace), "Headline"))
+    write_file(path, timeline_svg(replay(trace), "Headline"))

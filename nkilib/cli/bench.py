@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from nkilib._files import require_writable, write_file
 from nkilib.bench import page, planning, plots, report
 from nkilib.bench.attention import model_rows
 from nkilib.bench.results import Result, Row, Section
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace, more_sections: Sequence[Section] = ()) -> int:
 
     if args.json:
         document = report.as_json(results, simulation, memory)
-        args.json.write_text(json.dumps(document, indent=2) + "\n")
+        write_file(args.json, json.dumps(document, indent=2) + "\n")
     if args.plots:
         _draw(args.plots, {key: results[key] for key in whole})
     if args.page:
@@ -124,7 +125,7 @@ def _check_outputs(args: argparse.Namespace, keys: list[str]) -> None:
         plots.require_matplotlib()
         args.plots.mkdir(parents=True, exist_ok=True)
     for path in filter(None, (args.json, args.page)):
-        path.open("a").close()
+        require_writable(path)
 
 
 def _draw(folder: Path, results: Mapping[str, Sequence[Result]]) -> None:

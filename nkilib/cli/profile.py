@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from nkilib._files import write_file
 from nkilib.cli import options
 from nkilib.errors import ConfigError
 from nkilib.sim import install
@@ -74,8 +75,8 @@ def run(args: argparse.Namespace) -> int:
 
     args.output.mkdir(parents=True, exist_ok=True)
     trace_path, picture_path = args.output / "trace.json", args.output / "timeline.svg"
-    trace_path.write_text(json.dumps(perfetto_trace(profile)), encoding="utf-8")
-    picture_path.write_text(timeline_svg(profile, title.split("\n")[0]), encoding="utf-8")
+    write_file(trace_path, json.dumps(perfetto_trace(profile)))
+    write_file(picture_path, timeline_svg(profile, title.split("\n")[0]))
     print(f"\nWrote {picture_path} and {trace_path}, which https://ui.perfetto.dev opens.")
     return 0
 

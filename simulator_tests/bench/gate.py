@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from nkilib._files import write_file
 from nkilib.bench.rows import SECTIONS
 from nkilib.targets import get_target
 
@@ -44,5 +45,5 @@ def regressions(counts, recorded):
 
 if __name__ == "__main__":
     rows = {name: counts_of(row) for name, row in ROWS.items()}
-    RECORD.write_text(json.dumps({"version": FORMAT_VERSION, "rows": rows}, indent=2) + "\n")
+    write_file(RECORD, json.dumps({"version": FORMAT_VERSION, "rows": rows}, indent=2) + "\n")
     print(f"Recorded {len(rows)} rows in {RECORD}")

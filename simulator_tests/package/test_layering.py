@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[2] / "nkilib"
 # Lowest first. A module may import its own layer and those before it.
 LAYERS = [
     {"errors", "targets", "_overlay", "__version__"},
-    {"_arrays", "_extras", "_inplace", "rope", "reference"},
+    {"_arrays", "_extras", "_files", "_inplace", "rope", "reference"},
     {"sim", "_nki"},
     {"kernels"},
     {"experimental"},

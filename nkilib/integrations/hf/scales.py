@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 
+from nkilib._files import write_file
 from nkilib.cache.quantization import positive_scale
 from nkilib.errors import ConfigError
 from nkilib.integrations._files import read_json_object
@@ -40,7 +41,7 @@ class KVScales:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {"version": _VERSION, "k_scale": self.k, "v_scale": self.v}
-        Path(path).write_text(json.dumps(document, indent=2) + "\n")
+        write_file(path, json.dumps(document, indent=2) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "KVScales":
