@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[2] / "nkilib"
 
 # Lowest first. A module may import its own layer and those before it.
 LAYERS = [
-    {"errors", "targets", "_overlay", "__version__"},
+    {"errors", "targets", "_nki_versions", "_overlay", "__version__"},
     {"_arrays", "_extras", "_files", "_inplace", "rope", "reference"},
     {"sim", "_nki"},
     {"kernels"},
