@@ -39,7 +39,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     launcher = resolve("device")
-    timed = [call for call in CALLS if call.timed and launcher.target.name in call.targets]
+    timed = [call for call in CALLS if call.timed and launcher.target.sdk_name in call.targets]
     calls = [call for call in timed if args.only in call.name]
     if not calls:
         raise ConfigError(f"--only matches none of {', '.join(call.name for call in timed)}")

@@ -138,7 +138,7 @@ def compile_kernel(
     work = _new_job(folder, arguments, target)
     environment = {
         "NKI_ARTIFACTS_DIR": str(work / "artifacts"),
-        TARGET_VARIABLE: target.name,
+        TARGET_VARIABLE: target.sdk_name,
         CORES_VARIABLE: str(cores),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
     }

@@ -198,9 +198,9 @@ def _device_launcher(target: Target | str | None, cores: int | None) -> Launcher
     chip = _named_target(target) if target or os.environ.get(TARGET_VARIABLE) else present
     if chip is None:
         raise BackendError(f"cannot tell which chip this machine has; set {TARGET_VARIABLE}")
-    if present not in (None, chip):
+    if present and present.generation != chip.generation:
         raise BackendError(
-            f"the target is {chip.name}, but the device is {present and present.name}; unset "
+            f"the target is {chip.name}, but the device is {present.name}; unset "
             f"{TARGET_VARIABLE} and name no target"
         )
     launcher = Launcher("device", chip, _runtime_cores(chip) if cores is None else cores)
@@ -216,7 +216,7 @@ def _device_launcher(target: Target | str | None, cores: int | None) -> Launcher
 def _target_in_environment(target: Target) -> Iterator[None]:
     """The SDK reads the chip from the environment, and falls back to trn3 (rule G1)."""
     before = os.environ.get(TARGET_VARIABLE)
-    os.environ[TARGET_VARIABLE] = target.name
+    os.environ[TARGET_VARIABLE] = target.sdk_name
     try:
         yield
     finally:

@@ -59,7 +59,7 @@ def _aws_row(
 ) -> Row:
     @cache
     def measure() -> Timing:
-        bound_us = roofline(workload, target, target.max_cores).time_us
+        bound = roofline(workload, target, target.max_cores)
         # Strict mode holds our own cautious readings; and the library logs its tiling.
         with (
             mock.patch.dict(os.environ, {STRICT_VARIABLE: "0"}),
@@ -67,7 +67,7 @@ def _aws_row(
         ):
             try:
                 calls = [(jit(call.kernel), call.arguments) for call in build(library, workload)]
-                return model(target, target.max_cores, calls, bound_us)
+                return model(target, target.max_cores, calls, bound)
             except ModuleNotFoundError as error:  # AWS builds the decode mask with torch
                 raise DoesNotRunError(f"install {error.name}") from error
             except SimulationError as error:

@@ -17,11 +17,12 @@ from nkilib.bench.results import (
 )
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.sim.timing import Chip
-from nkilib.targets import TRN1, TRN2, TRN3, Target
+from nkilib.targets import INF2, TRN1, TRN2, TRN3, Target
 from nkilib.workload import DECODE, HEADLINE, UNSHARDED, Workload, placeholder_arguments, roofline
 from nkilib.workload.stages import stage_calls
 
 LENGTHS = (128, 256, 512, 1024, 2048, 4096, 10_240)
+CHIPS = (TRN1, INF2, TRN2)  # those with device measurements behind their model
 _SLOPE_TOLERANCE = 0.03
 
 Calls = Callable[[Workload], list[KernelCall]]
@@ -43,8 +44,8 @@ def stages(workload: Workload) -> list[KernelCall]:
 def _measure(
     calls: Calls, workload: Workload, target: Target, adjust: Callable[[Chip], Chip] | None
 ) -> Timing:
-    bound_us = roofline(workload, target, target.max_cores).time_us
-    return model(target, target.max_cores, calls(workload), bound_us, adjust)
+    bound = roofline(workload, target, target.max_cores)
+    return model(target, target.max_cores, calls(workload), bound, adjust)
 
 
 def attention_row(
@@ -84,11 +85,11 @@ def _headline(target: Target, goal: Goal | None = None) -> Row:
 
 
 def _prefill_rows(target: Target) -> list[Row]:
-    def row(name: str, workload: Workload, on_trn1: int, on_trn2: int) -> Row:
-        goal = efficiency_of(on_trn1 if target == TRN1 else on_trn2)
+    def row(name: str, workload: Workload, on_gen2: int, on_trn2: int) -> Row:
+        goal = efficiency_of(on_gen2 if target.generation == 2 else on_trn2)
         return attention_row(name, prefill, workload, target, goal)
 
-    headline = row("headline", HEADLINE, 78, 80)
+    headline = row("headline", HEADLINE, 77, 79)
     ragged = replace(HEADLINE, block_size=32, prior=131)
     return [
         headline,
@@ -155,15 +156,15 @@ def _stress_rows(target: Target) -> list[Row]:
     ]
 
 
-def _on_both_chips(rows_of: Callable[[Target], list[Row]]) -> list[Row]:
-    return [*rows_of(TRN1), *rows_of(TRN2)]
+def _on_each_chip(rows_of: Callable[[Target], list[Row]]) -> list[Row]:
+    return [row for target in CHIPS for row in rows_of(target)]
 
 
-PREFILL_ROWS = _on_both_chips(_prefill_rows)
-DECODE_ROWS = _on_both_chips(_decode_rows)
-LENGTH_ROWS = _on_both_chips(_length_rows)
-FUSION_ROWS = _on_both_chips(_fusion_rows)
-STRESS_ROWS = _on_both_chips(_stress_rows)
+PREFILL_ROWS = _on_each_chip(_prefill_rows)
+DECODE_ROWS = _on_each_chip(_decode_rows)
+LENGTH_ROWS = _on_each_chip(_length_rows)
+FUSION_ROWS = _on_each_chip(_fusion_rows)
+STRESS_ROWS = _on_each_chip(_stress_rows)
 # No measurement of trn3 has calibrated the model, so no goal depends on these.
 PROJECTED_ROWS = [
     replace(row, name=f"{kind}, {row.name}", goal=None)

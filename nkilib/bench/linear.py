@@ -6,10 +6,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from nkilib.bench.attention import CHIPS
 from nkilib.bench.modelled import model
 from nkilib.bench.results import Goal, Row, Timing, efficiency_of, faster_than, roofline_times
 from nkilib.experimental.projection import linear
-from nkilib.targets import TRN1, TRN2, Target
+from nkilib.targets import Target
+from nkilib.workload.roofline import Roofline
 
 _FEATURES = 4096
 _BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -40,15 +42,15 @@ def linear_arguments(
     return arguments
 
 
-def _roofline_us(arguments: dict[str, Any], target: Target) -> float:
-    """The slower of the products at the Tensor engines' peak, and each byte moved once."""
+def _roofline(arguments: dict[str, Any], target: Target) -> Roofline:
+    """The products, and each byte moved once."""
     x = arguments["x"]
     is_w8a8 = "input_scale" in arguments
-    tflops = target.bf16_tflops * (2 if is_w8a8 and target.generation > 2 else 1)
+    speedup = 2 if is_w8a8 and target.generation > 2 else 1
     moved = sum(value.nbytes for value in arguments.values() if isinstance(value, np.ndarray))
     moved += x.size if is_w8a8 else x.nbytes  # the result
     flops = 2 * len(x) * arguments["weight"].size
-    return max(flops / (tflops * 1e6), moved / (target.dma_gb_per_s * 1e3)) / target.max_cores
+    return Roofline.of(flops, moved, target, target.max_cores, speedup)
 
 
 def _row(name: str, target: Target, tokens: int, goal: Goal | None = None, **form: Any) -> Row:
@@ -56,7 +58,7 @@ def _row(name: str, target: Target, tokens: int, goal: Goal | None = None, **for
     def measure() -> Timing:
         arguments = linear_arguments(tokens, _FEATURES, **form)
         calls = [(linear, arguments)]
-        return model(target, target.max_cores, calls, _roofline_us(arguments, target))
+        return model(target, target.max_cores, calls, _roofline(arguments, target))
 
     return Row(f"linear, {name}", target.name, target.max_cores, measure, goal)
 
@@ -89,4 +91,4 @@ def _rows(target: Target) -> list[Row]:
     ]
 
 
-ROWS: list[Row] = [*_rows(TRN1), *_rows(TRN2)]
+ROWS: list[Row] = [row for target in CHIPS for row in _rows(target)]

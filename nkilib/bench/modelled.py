@@ -7,6 +7,7 @@ from nkilib.bench.results import Timing
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import Chip, get_chip, replay
 from nkilib.targets import Target
+from nkilib.workload.roofline import Roofline
 
 KernelCall = tuple[Any, Mapping[str, Any]]  # a kernel, and its arguments by keyword
 
@@ -15,7 +16,7 @@ def model(
     target: Target,
     cores: int,
     calls: Iterable[KernelCall],
-    roofline_us: float | None = None,
+    bound: Roofline | None = None,
     adjust: Callable[[Chip], Chip] | None = None,
 ) -> Timing:
     """Time `calls`, one after another, under the default model and in strict program order.
@@ -33,7 +34,8 @@ def model(
     repeated_launches_us = launch_us * (len(profiles) - 1)
     return Timing(
         sum(profile.time_us for profile in profiles) - repeated_launches_us,
-        roofline_us=roofline_us,
+        roofline_us=bound.time_us if bound else None,
+        peak_roofline_us=bound.peak_time_us if bound else None,
         in_order_us=sum(in_order_us) - repeated_launches_us,
         launch_us=launch_us,
         details={

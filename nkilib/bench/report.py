@@ -11,14 +11,14 @@ from nkilib.bench.simulation import TORCH_FACTOR_LIMIT, SimulationCost
 FORMAT_VERSION = 1
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
-_FIGURES = ("time us", "in order us", "roofline us", "efficiency", "in order")  # right-aligned
+_FIGURES = ("time us", "in order us", "roofline us", "efficiency", "in order", "of peak")
 _COLUMNS = ("", "chip", *_FIGURES, "goal", "outcome")
 
 
 def _cells(result: Result) -> tuple[str, ...]:
     row, timing = result.row, result.timing
     times = (timing.time_us, timing.in_order_us, timing.roofline_us) if timing else (None,) * 3
-    shares = (result.efficiency, result.in_order_efficiency)
+    shares = (result.efficiency, result.in_order_efficiency, result.peak_efficiency)
     chip = f"{row.target} x{row.cores}" if row.target and row.cores != 1 else row.target
     return (
         row.name,
@@ -86,6 +86,7 @@ def as_json(
                 "cores": result.row.cores,
                 **(asdict(result.timing) if result.timing else {"time_us": None}),
                 "efficiency": result.efficiency,
+                "peak_efficiency": result.peak_efficiency,
                 "goal": (result.row.goal.text or None) if result.row.goal else None,
                 "limit_us": result.limit_us,
                 "met": result.met,

@@ -23,6 +23,7 @@ class Timing:
     in_order_us: float | None = None  # with every engine held to strict program order
     launch_us: float = 0.0  # the part of the time that is the launch
     details: dict[str, Any] = field(default_factory=dict)  # written to the JSON as they are
+    peak_roofline_us: float | None = None  # at the data sheet's rate, not the sustained one
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,12 @@ class Result:
         if self.timing is None or self.timing.roofline_us is None:
             return None
         return self.timing.roofline_us / self.timing.time_us
+
+    @property
+    def peak_efficiency(self) -> float | None:
+        if self.timing is None or self.timing.peak_roofline_us is None:
+            return None
+        return self.timing.peak_roofline_us / self.timing.time_us
 
     @property
     def in_order_efficiency(self) -> float | None:

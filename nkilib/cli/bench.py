@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nkilib._files import require_writable, write_file
 from nkilib.bench import page, planning, plots, report
-from nkilib.bench.attention import model_rows
+from nkilib.bench.attention import CHIPS, model_rows
 from nkilib.bench.results import Result, Row, Section
 from nkilib.bench.rows import SECTIONS
 from nkilib.bench.simulation import measure_simulation
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace, more_sections: Sequence[Section] = ()) -> int:
     headings = [f"Headline: {describe_workload(HEADLINE)}"]
     if args.config is not None or args.tp is not None:
         layers = model_layers(args, replace(HEADLINE, tokens=_MODEL_TOKENS, prior=0))
-        targets = [get_target(args.target)] if args.target else [TRN1, TRN2]
+        targets = [get_target(args.target)] if args.target else CHIPS
         rows = [row for chip in targets for layer in layers for row in model_rows(layer, chip)]
         sections, all_notes = [Section("model", "One layer of one rank", rows)], ()
         headings = [f"Layer: {describe_workload(layer)}" for layer in layers]

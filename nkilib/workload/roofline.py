@@ -10,27 +10,41 @@ from nkilib.workload.shape import CACHE_DTYPES, ROPE_DTYPES, Workload
 
 @dataclass(frozen=True)
 class Roofline:
-    """Useful work, and its duration at the peak rates of the cores in use."""
+    """Useful work, and its duration at the rates that the cores in use sustain."""
 
     flops: int
     hbm_bytes: int
     compute_us: float
     dma_us: float
+    peak_compute_us: float = (
+        0.0  # at the data sheet's rate, which a throttled chip does not keep up
+    )
 
     @property
     def time_us(self) -> float:
         return max(self.compute_us, self.dma_us)
 
+    @property
+    def peak_time_us(self) -> float:
+        return max(self.peak_compute_us, self.dma_us)
+
+    @classmethod
+    def of(
+        cls, flops: int, hbm_bytes: int, target: Target, cores: int, speedup: int = 1
+    ) -> "Roofline":
+        """`speedup` is the rate of the products' type over that of bf16."""
+        return cls(
+            flops=flops,
+            hbm_bytes=hbm_bytes,
+            compute_us=flops / (cores * speedup * target.sustained_tflops * 1e6),
+            dma_us=hbm_bytes / (cores * target.dma_gb_per_s * 1e3),
+            peak_compute_us=flops / (cores * speedup * target.bf16_tflops * 1e6),
+        )
+
 
 def roofline(workload: Workload, target: Target, cores: int = 1) -> Roofline:
     """Return the bound for prefill, full attention or decode: one formula serves all three."""
-    flops, moved = _useful_flops(workload), _bytes_moved(workload)
-    return Roofline(
-        flops=flops,
-        hbm_bytes=moved,
-        compute_us=flops / (cores * target.bf16_tflops * 1e6),
-        dma_us=moved / (cores * target.dma_gb_per_s * 1e3),
-    )
+    return Roofline.of(_useful_flops(workload), _bytes_moved(workload), target, cores)
 
 
 def _weight_count(w: Workload) -> int:

@@ -20,7 +20,7 @@ ROWS = {
     f"{section.key}: {row.name}: {row.target}": row
     for section in SECTIONS
     for row in section.rows
-    if row.name in _GATED.get(section.key, ())
+    if row.name in _GATED.get(section.key, ()) and row.target != "inf2"  # inf2 runs trn1's code
 }
 
 

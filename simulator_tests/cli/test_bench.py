@@ -68,7 +68,7 @@ def test_the_table_and_the_json_agree(capsys, tmp_path):
     [
         (["--only", "host"], {"planning"}),
         (["--only", "fast", "--only", "simulation"], {"fast", "Simulating"}),
-        (["--only", "prefill", "--target", "inf2"], {"fast", "slow"}),
+        (["--only", "prefill", "--target", "gen2"], {"fast", "slow"}),
     ],
 )
 def test_rows_can_be_selected(capsys, flags, shown):
@@ -91,7 +91,7 @@ def test_only_tables_that_ran_whole_are_refreshed(tmp_path):
     before, after = PAGE.split("old\n")
     text = page.read_text()
     assert text.startswith(before) and text.endswith(after) and "old" not in text
-    assert text.count("| fast | trn1 | 100.0 | 130.0 | 65.0 | 65.0% | 50.0% | 65% | met |") == 1
+    assert text.count("| fast | trn1 | 100.0 | 130.0 | 65.0 | 65.0% | 50.0% |  | 65% | met |") == 1
 
 
 def test_the_plots_are_svg(tmp_path):

@@ -10,7 +10,7 @@ from nkilib import _sdk
 from nkilib._inplace import kernel_function, returned_parameters
 from nkilib.errors import BackendError, ConfigError
 from nkilib.launch import BACKENDS, launch, observe, resolve
-from nkilib.targets import CORES_VARIABLE, TARGET_VARIABLE, TRN1, TRN2, TRN3
+from nkilib.targets import CORES_VARIABLE, INF2, TARGET_VARIABLE, TRN1, TRN2, TRN3
 from simulator_tests.package.mock_sdk import write_files
 from simulator_tests.package.toy_kernels import exchange
 
@@ -68,7 +68,8 @@ def test_default_back_end(machine, fake_nki, monkeypatch):
     with pytest.raises(BackendError, match="NKI_SIMULATOR=1"):
         resolve()
     machine("inf2.xlarge")
-    assert (resolve().backend, resolve().target, resolve().cores) == ("device", TRN1, 1)
+    assert (resolve().backend, resolve().target, resolve().cores) == ("device", INF2, 1)
+    assert resolve("device", target="trn1").target == TRN1  # the same core
     monkeypatch.setenv("NKI_SIMULATOR", "1")
     assert resolve().backend == "simulator"
     with pytest.raises(BackendError, match="unset it"):
@@ -116,7 +117,7 @@ def test_default_target_and_cores(monkeypatch):
     monkeypatch.setenv(CORES, "1")
     assert resolve("simulator").cores == 1
     monkeypatch.setenv(CORES, "2")
-    with pytest.raises(ConfigError, match=f"{CORES} is '2'; trn1 takes 1"):
+    with pytest.raises(ConfigError, match=f"{CORES} is '2'; inf2 takes 1"):
         resolve("simulator", target="inf2")
 
 

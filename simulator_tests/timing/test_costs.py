@@ -98,7 +98,7 @@ def test_each_contiguous_run_costs_a_descriptor():
 
 
 def test_a_transpose_within_sbuf_runs_at_half_the_copy_rate():
-    transposing = op("dma_transpose", "dma", half(), half())
+    transposing = op("dma_transpose", "dma", half(), half(), src_shape=(128, 1024))
     assert dma_ns(transposing) == pytest.approx(2 * dma_ns(load(half())))
 
 
@@ -114,6 +114,44 @@ def test_a_gather_takes_gpsimd_time_per_index_and_counts_only_the_rows_it_moves(
 )
 def test_only_software_descriptors_occupy_gpsimd(mode, us):
     assert run([load(tile(8), dge_mode=mode)], chip="trn2").engine_busy_us["gpsimd"] == us
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "dtype", "on_gpsimd"),
+    [
+        ("trn2", (16, 128), "bfloat16", False),
+        ("trn2", (8, 1, 2, 64), "bfloat16", False),
+        ("trn2", (8, 1, 3, 64), "bfloat16", True),
+        ("trn2", (8, 128), "bfloat16", True),
+        ("trn2", (32, 128), "bfloat16", True),
+        ("trn2", (128, 1, 4, 128), "bfloat16", True),
+        ("trn2", (16, 128), "float32", True),
+        ("inf2", (16, 128), "bfloat16", True),
+    ],
+)
+def test_only_a_narrow_transpose_spares_gpsimd(target, shape, dtype, on_gpsimd):
+    transposing = op("dma_transpose", "dma", tile(16, dtype), hbm(2048, dtype), src_shape=shape)
+    assert run([transposing], chip=target).engine_busy_us["gpsimd"] == 0.6 * on_gpsimd
+
+
+@pytest.mark.parametrize("engine", ["gpsimd", "vector", "scalar", "tensor"])
+def test_a_barrier_occupies_the_engine_that_it_names(engine):
+    shared = hbm(8)
+    cores = ([op("core_barrier", "sync", shared, shared, engine=engine)] for _ in range(2))
+    busy_us = run(*cores, chip="trn2").engine_busy_us
+    assert {name: us for name, us in busy_us.items() if us} == {engine: 3}
+
+
+@pytest.mark.parametrize("count", [1, 500])
+@pytest.mark.parametrize(("target", "tflops"), [("trn1", 78.6), ("inf2", 56.85)])
+def test_gen2_is_throttled_however_short_the_kernel(target, tflops, count):
+    busy_us = run([matmul() for _ in range(count)], chip=target).engine_busy_us["tensor"]
+    assert count * 2 * 128 * 128 * 512 / busy_us / 1e6 == pytest.approx(tflops)
+
+
+def test_a_trace_of_trn1_replays_on_inf2():
+    trace = run([matmul()]).trace
+    assert replay(trace, get_chip("inf2")).time_us == run([matmul()], chip="inf2").time_us
 
 
 def test_doubling_latencies_leaves_documented_constants_alone():

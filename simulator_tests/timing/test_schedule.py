@@ -206,7 +206,7 @@ def test_a_barrier_waits_for_the_other_cores_store():
     read = op("dma_copy", "dma", tile(16384), shared)
     barriers = [op("core_barrier", "sync", shared, shared) for _ in range(2)]
     profile = run([store, barriers[0]], [barriers[1], read], chip="trn2")
-    assert step(profile, read).start_ns >= step(profile, store).done_ns + 2000
+    assert step(profile, read).start_ns >= step(profile, store).done_ns + 3000
 
 
 def test_sendrecv_waits_for_the_senders_data():
@@ -214,7 +214,7 @@ def test_sendrecv_waits_for_the_senders_data():
     produce = copy(sent, tile(8192))
     send, receive = (op("sendrecv", "dma", tile(8192), src) for src in (sent, tile(8192)))
     profile = run([produce, send], [receive], chip="trn2")
-    assert step(profile, receive).done_ns > step(profile, produce).done_ns + 2000
+    assert step(profile, receive).done_ns > step(profile, produce).done_ns + 3000
 
 
 def test_nothing_overlaps_across_a_dynamic_loop_iteration():

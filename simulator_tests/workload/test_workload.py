@@ -8,7 +8,7 @@ import pytest
 
 from nkilib.errors import ConfigError
 from nkilib.reference import attention_block, read_cache
-from nkilib.targets import TRN1, TRN2
+from nkilib.targets import INF2, TRN1, TRN2
 from nkilib.workload import (
     CACHE_DTYPES,
     HEADLINE,
@@ -74,11 +74,13 @@ def test_nonsense_is_refused_by_name(change):
 
 
 @pytest.mark.parametrize(
-    ("target", "cores", "prefill_us", "decode_us"), [(TRN1, 1, 616, 49), (TRN2, 2, 359, 18)]
+    ("target", "cores", "prefill_us", "decode_us"),
+    [(TRN1, 1, 719, 49), (INF2, 1, 994, 49), (TRN2, 2, 359, 18)],
 )
 def test_rooflines_of_the_headline_shard(target, cores, prefill_us, decode_us):
     assert round(roofline(HEADLINE, target, cores).time_us) == prefill_us
     assert round(roofline(replace(HEADLINE, tokens=1), target, cores).time_us) == decode_us
+    assert round(roofline(HEADLINE, target, cores).peak_time_us) == (616, 359)[cores - 1]
 
 
 def test_only_visible_keys_count():

@@ -5,7 +5,7 @@ from statistics import median
 
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import get_chip, replay
-from nkilib.sim.timing.chips import CONSTANTS
+from nkilib.sim.timing.chips import CONSTANTS, TARGETS
 from validation.timing.rows import Row
 
 TENSOR_BOUND_LIMIT = 0.10  # on trn2
@@ -95,10 +95,11 @@ def failures(results: list[Result]) -> list[str]:
 
 def constants_table() -> str:
     """Every constant with its basis, in Markdown."""
-    lines = ["| Constant | trn1 | trn2 | trn3 | Meaning and rows |", "|---|--:|--:|--:|---|"]
+    names = " | ".join(target.name for target in TARGETS)
+    lines = [f"| Constant | {names} | Meaning and rows |", f"|---|{'--:|' * len(TARGETS)}---|"]
     for name, constant in CONSTANTS.items():
         pairs = zip(constant.values, constant.bases, strict=True)
-        cells = " | ".join(f"{value:g} {basis[0].upper()}" for value, basis in pairs)
+        cells = " | ".join(f"{round(value, 3):g} {basis[0].upper()}" for value, basis in pairs)
         lines.append(
             f"| `{name}`{' †' if constant.is_latency else ''} | {cells} | {constant.note} |"
         )

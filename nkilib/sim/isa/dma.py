@@ -202,7 +202,7 @@ def dma_transpose(
     start = (address[1] if address else 0) + target.offset * target.access.itemsize
     if start % 32 or any(step * target.access.itemsize % 32 for step in steps):
         raise violation("D7", "dst and each of its rows must start on a 32-byte boundary")
-    detail = {"dge_mode": mode, "axes": order}
+    detail = {"dge_mode": mode, "axes": order, "src_shape": tuple(src.shape)}
     step = core.issue("dma_transpose", "dma", (target,), (source,), detail, name)
     if step.computes and isinstance(source, Rows):
         target.bits()[..., source.valid] = source.gather().transpose(order)

@@ -7,22 +7,33 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from nkilib.errors import ConfigError
-from nkilib.targets import Target, get_target
+from nkilib.targets import INF2, TRN1, TRN2, TRN3, Target, get_target
 
 Basis = Literal["documented", "fitted", "assumed"]
 DOCUMENTED: Basis = "documented"
 FITTED: Basis = "fitted"
 ASSUMED: Basis = "assumed"
 
+TARGETS = (TRN1, INF2, TRN2, TRN3)
+
 
 @dataclass(frozen=True)
 class Constant:
-    """One field of `Chip` on trn1, trn2 and trn3."""
+    """One field of `Chip` on each of `TARGETS`."""
 
     values: tuple[float, ...]
     bases: tuple[Basis, ...]
     note: str
     is_latency: bool  # an undocumented delay, which `Chip.with_doubled_latencies` doubles
+
+
+def _per_target(given: Any) -> tuple[Any, ...]:
+    """Spread one value, or one for each generation, over `TARGETS`."""
+    if not isinstance(given, tuple):
+        return (given,) * len(TARGETS)
+    if len(given) == len(TARGETS):
+        return given
+    return tuple(given[target.generation - 2] for target in TARGETS)
 
 
 def _constant(
@@ -31,15 +42,14 @@ def _constant(
     note: str,
     *,
     latency: bool = False,
+    **options: Any,
 ) -> Any:
-    values = values if isinstance(values, tuple) else (values,) * 3
-    bases = bases if isinstance(bases, tuple) else (bases,) * 3
-    return field(metadata={"constant": Constant(values, bases, note, latency)})
+    constant = Constant(_per_target(values), _per_target(bases), note, latency)
+    return field(metadata={"constant": constant}, **options)
 
 
 _FITTED_ON_TRN2 = (ASSUMED, FITTED, ASSUMED)
 _FITTED_FROM_TRN2 = (DOCUMENTED, FITTED, ASSUMED)
-_TARGETS = tuple(get_target(name) for name in ("trn1", "trn2", "trn3"))
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Chip:
 
     target: Target
 
-    tensor_ghz: float = _constant(tuple(t.tensor_ghz for t in _TARGETS), DOCUMENTED, "Clock")
+    tensor_ghz: float = _constant(tuple(t.tensor_ghz for t in TARGETS), DOCUMENTED, "Clock")
     vector_ghz: float = _constant((1.12, 0.96, 1.2), DOCUMENTED, "Clock")
     scalar_ghz: float = _constant((1.4, 1.2, 1.2), DOCUMENTED, "Clock")
     gpsimd_ghz: float = _constant((1.4, 1.2, 1.2), DOCUMENTED, "Clock")
@@ -59,8 +69,17 @@ class Chip:
     stationary_load_cycles: float = _constant(
         (32, 93, 93), _FITTED_FROM_TRN2, "128 columns, behind the previous multiply; row 10"
     )
+    tensor_rate_limit: float = _constant(
+        tuple(t.sustained_tflops / t.bf16_tflops for t in TARGETS),
+        (FITTED, FITTED, ASSUMED),
+        "Share of the peak that Tensor is held to; rows 10, 22a, 23a",
+        default=1.0,
+        kw_only=True,
+    )
     throttle_window_ns: float = _constant(
-        (0, 3000, 3000), DOCUMENTED, "Tensor runs at half rate this long after a lull"
+        (0, 3000, 3000),
+        (ASSUMED, DOCUMENTED, DOCUMENTED),
+        "Tensor runs at half rate this long after a lull",
     )
     tensor_result_ns: float = _constant(200, ASSUMED, "End of a matmul to its result", latency=True)
 
@@ -90,7 +109,7 @@ class Chip:
     semaphore_ns: float = _constant(100, ASSUMED, "One engine signalling another", latency=True)
 
     dma_gb_per_s: float = _constant(
-        tuple(t.dma_gb_per_s for t in _TARGETS), DOCUMENTED, "One core's 16 DMA engines"
+        tuple(t.dma_gb_per_s for t in TARGETS), DOCUMENTED, "One core's 16 DMA engines"
     )
     hbm_gb_per_s: float = _constant(
         (410, 657, 1030), _FITTED_FROM_TRN2, "All cores of a launch; row 11, 88% of the peak"
@@ -115,7 +134,9 @@ class Chip:
         (0.25, 0.5, 0.5), (ASSUMED, DOCUMENTED, ASSUMED), "Of the copy rate"
     )
 
-    exchange_ns: float = _constant(2000, ASSUMED, "sendrecv and core_barrier", latency=True)
+    exchange_ns: float = _constant(
+        3000, _FITTED_ON_TRN2, "sendrecv and core_barrier; a barrier measured on trn2", latency=True
+    )
     loop_sync_ns: float = _constant(
         500, ASSUMED, "All engines meet at each dynamic-loop iteration", latency=True
     )
@@ -153,6 +174,8 @@ def get_chip(target: Target | str | None = None) -> Chip:
     """Return the nominal costs of a target; without one, of the target in the environment."""
     if not isinstance(target, Target):
         target = get_target(target)
-    column = target.generation - _TARGETS[0].generation
+    # A target that the caller made takes the constants of its generation's first chip.
+    alike = [known for known in TARGETS if known.generation == target.generation]
+    column = TARGETS.index(next((known for known in alike if known.name == target.name), alike[0]))
     values: dict[str, Any] = {name: constant.values[column] for name, constant in CONSTANTS.items()}
     return Chip(target, **values)

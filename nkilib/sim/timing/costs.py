@@ -198,12 +198,13 @@ def gpsimd_cost(instruction: Instruction, chip: Chip) -> Cost:
 
 
 def control_cost(instruction: Instruction, chip: Chip) -> Cost:
-    """Barriers, loop heads and register instructions, all charged to the Sync engine."""
+    """A barrier blocks the engine that it names; loop heads and registers are charged to Sync."""
+    if instruction.name == "core_barrier":
+        engine = instruction.detail.get("engine", "gpsimd")
+        return Cost(engine, chip.exchange_ns, chip.exchange_ns, chip.semaphore_ns)
     busy_ns = MIN_INTERVAL_CYCLES / chip.scalar_ghz
     latency_ns = 0.0
-    if instruction.name == "core_barrier":
-        busy_ns = chip.exchange_ns
-    elif instruction.name == "loop_iteration":
+    if instruction.name == "loop_iteration":
         busy_ns = chip.loop_sync_ns
     elif any(access.buffer.space == "hbm" for access in instruction.reads + instruction.writes):
         latency_ns = chip.dma_latency_ns

@@ -65,14 +65,23 @@ def _index_count(instruction: Instruction) -> int:
     return _total(instruction.reads[-1])
 
 
+def _fits_generator(transpose: Instruction) -> bool:
+    """The limits that the ISA reference gives for `dma_transpose` with `hwdge`."""
+    shape = transpose.detail["src_shape"]
+    rows = shape[0] * (shape[-2] if len(shape) > 2 else 1)
+    is_narrow = shape[0] in (1, 2, 4, 8, 16) and rows % 16 == 0
+    return is_narrow and shape[-1] <= 128 and transpose.reads[0].itemsize == 2
+
+
 def _dge_mode(instruction: Instruction, indices: int, chip: Chip) -> str:
     mode: str = instruction.detail.get("dge_mode") or "unknown"
     if mode != "unknown":
         return mode
-    # AWS's traces of default copies show GpSimd generating the descriptors, on trn2 too.
-    # A static transpose cannot use swdge.
-    if instruction.name == "dma_transpose" and indices <= 1:
-        return "hwdge" if chip.target.generation >= 3 else "none"
+    # Traces of default copies show GpSimd generating the descriptors, on trn2 too, and so do
+    # those of transposes that the hardware generator cannot take. gen2 has no such generator.
+    is_direct_transpose = instruction.name == "dma_transpose" and indices <= 1
+    if is_direct_transpose and chip.target.generation >= 3 and _fits_generator(instruction):
+        return "hwdge"
     return "swdge"
 
 

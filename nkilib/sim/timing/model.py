@@ -91,7 +91,7 @@ def _collector_paused() -> Iterator[None]:
 def replay(trace: Trace, chip: Chip | None = None) -> Profile:
     """Model a recorded launch on `chip`, by default the nominal one of the trace's target."""
     chip = chip or get_chip(trace.target)
-    if chip.target != trace.target:
+    if chip.target.generation != trace.target.generation:
         raise ConfigError(
             f"the trace is for {trace.target.name} but the chip is {chip.target.name}; "
             f"trace the kernel again for {chip.target.name}"

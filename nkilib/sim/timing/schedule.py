@@ -176,9 +176,12 @@ class Scheduler:
                 step.stall = (
                     unit if isinstance(unit, str) else "PSUM bank, shared with another engine"
                 )
-        slowdown = 1
-        if core.throttle and cost.sequencer == "tensor":
-            slowdown = core.throttle.slowdown(start, cost.busy_ns)
+        slowdown = 1.0
+        if step.instruction.engine == "tensor":
+            # No source shows that idling earns credit against the limit, so it always applies.
+            slowdown /= self._chip.tensor_rate_limit
+            if core.throttle:
+                slowdown *= core.throttle.slowdown(start, slowdown * cost.busy_ns)
         end = start + slowdown * cost.busy_ns
         for unit in cost.holds:
             unit_free_ns[unit] = max(end, unit_free_ns.get(unit, 0.0))
