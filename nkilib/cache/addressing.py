@@ -61,8 +61,18 @@ class Addressing(ABC):
         """Add blocks after the present ones, which keep their numbers."""
         self.num_blocks = self.blocks_with(max_seqs, num_blocks)
 
+    # These three give the first position of a block, and first_kept <= oldest <= first_seen.
+
+    def first_seen(self, length: Any) -> Any:
+        """Where the window of a sequence of this length begins."""
+        return length * 0
+
     def oldest(self, length: Any) -> Any:
-        """The first position that a sequence of this length still holds."""
+        """Where the part that `read` and `rewind` may use begins."""
+        return length * 0
+
+    def first_kept(self, length: Any) -> Any:
+        """Where the part that has not been overwritten begins."""
         return length * 0
 
     def span(self, prior: int, tokens: int) -> int:
@@ -133,10 +143,13 @@ class Ring(Addressing):
     holds follows from its length alone. That lets a step be cut into chunks anywhere.
     """
 
-    def __init__(self, window: int, block_size: int, max_seqs: int, longest: int | None) -> None:
+    def __init__(
+        self, window: int, max_rewind: int, block_size: int, max_seqs: int, longest: int | None
+    ) -> None:
         self.window = window
+        self.reach = window + max_rewind
         self.block_size = block_size
-        self.per_slot = blocks_for(window, block_size) + 1
+        self.per_slot = blocks_for(self.reach, block_size) + 1
         if longest is not None:
             self.per_slot = min(self.per_slot, blocks_for(longest, block_size))
         self.num_blocks = max_seqs * self.per_slot
@@ -145,21 +158,30 @@ class Ring(Addressing):
         return slot * self.per_slot + column % self.per_slot
 
     def tables(self, appends: Appends, width: int) -> np.ndarray:
-        """Names the window before the call and the window after it, and nothing in between."""
+        """Names the window before the call and the ring after it, and nothing in between."""
         slots, starts, stops, origins = appends
         tables = np.full((len(slots), width), -1, np.int32)
-        skipped = origins // self.block_size
-        for lengths in (starts, stops):
-            first = self.oldest(lengths) // self.block_size
-            columns = first[:, None] + np.arange(self.per_slot)
-            rows, live = np.nonzero(columns < blocks_for(lengths, self.block_size)[:, None])
+        size, seen = self.block_size, self.first_seen(starts)
+        skipped = origins // size
+        for first, lengths in ((seen, starts), (np.maximum(seen, self.first_kept(stops)), stops)):
+            columns = (first // size)[:, None] + np.arange(self.per_slot)
+            rows, live = np.nonzero(columns < blocks_for(lengths, size)[:, None])
             columns = columns[rows, live]
             tables[rows, columns - skipped[rows]] = self.block(slots[rows], columns)
         return tables
 
+    def _block_of_last(self, tokens: int, length: Any) -> Any:
+        return (length - tokens) * (length > tokens) // self.block_size * self.block_size
+
+    def first_seen(self, length: Any) -> Any:
+        return self._block_of_last(self.window, length)
+
     def oldest(self, length: Any) -> Any:
-        dropped = (length - self.window) * (length > self.window)
-        return dropped // self.block_size * self.block_size
+        return self._block_of_last(self.reach, length)
+
+    def first_kept(self, length: Any) -> Any:
+        size = self.block_size
+        return self._block_of_last(self.per_slot * size, blocks_for(length, size) * size)
 
     def span(self, prior: int, tokens: int) -> int:
         longest = self.window + self.block_size - 1 + tokens
@@ -173,14 +195,13 @@ class Ring(Addressing):
     def held(self, length: int) -> int:
         return blocks_for(length - self.oldest(length), self.block_size)
 
-    def shortest_rewind(self, length: int) -> int:
-        """The least length whose whole window is still held."""
-        oldest = self.oldest(length)
+    def shortest_length(self, oldest: int) -> int:
+        """The least length whose whole window lies at or after position `oldest`."""
         return oldest + self.window if oldest else 0
 
     def may_overwrite(self, start: int, stop: int) -> bool:
-        """Whether appending positions start:stop reuses a block that was held before."""
-        return start > 0 and stop - self.oldest(start) > self.per_slot * self.block_size
+        """Whether appending positions start:stop reuses a block of the window before them."""
+        return start > 0 and self.first_kept(stop) > self.first_seen(start)
 
 
 class Strips(Addressing):

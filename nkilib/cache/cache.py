@@ -20,7 +20,7 @@ from nkilib.cache.errors import (
 from nkilib.cache.pool import BlockUsage
 from nkilib.cache.prefix import PrefixCache
 from nkilib.cache.rows import resolve_rows
-from nkilib.cache.sequence import Sequence, as_token_ids
+from nkilib.cache.sequence import Sequence, as_token_ids, root_key
 from nkilib.cache.spec import KVCacheConfig, KVLayerSpec
 from nkilib.cache.step import Step
 from nkilib.cache.storage import StateView, Storage, Stored
@@ -46,18 +46,21 @@ class KVCache:
         """Check `specs`, one per layer, and allocate their rows."""
         return cls(config, specs)
 
-    def admit(self, token_ids: Any = ()) -> tuple[int, int]:
+    def admit(
+        self, token_ids: Any = (), *, salt: str | bytes | int | None = None
+    ) -> tuple[int, int]:
         """Take a slot for a prompt. Returns it, and how many leading tokens are already cached.
 
-        At least one token is left to compute. Without ids, nothing is looked up or shared.
+        At least one token is left to compute. Without ids, nothing is looked up or shared. Only
+        sequences of equal `salt` share anything: pass the adapter's or the tenant's name.
         """
         self._require_sequences("admit")
-        ids = as_token_ids(token_ids)
+        ids, root = as_token_ids(token_ids), root_key(salt)
         self._storage.check_length(len(ids))
         slot = self._free_slot()
         for slab in self._storage.slabs:
             slab[slot] = 0
-        self._sequences[slot] = sequence = Sequence(slot, ids)
+        self._sequences[slot] = sequence = Sequence(slot, ids, root)
         if self._prefixes:
             self._prefixes.restore(sequence)
         return slot, sequence.length
@@ -149,6 +152,7 @@ class KVCache:
                 self._advance(sequence, length)
                 continue
             self._storage.release(slot, sequence.length)
+            self._storage.raise_floors(sequence, length)
             sequence.is_spoilt = bool(self._storage.slabs) or any(
                 ring.may_overwrite(sequence.length, length) for ring in self._storage.rings
             )
@@ -172,14 +176,16 @@ class KVCache:
             raise SpecError("kind", problem, min(self._storage.states))
         for layer, stored in self._storage.tokens.items():
             ring = stored.addressing
-            floor = ring.shortest_rewind(sequence.length_of(layer)) if isinstance(ring, Ring) else 0
+            oldest = self._storage.oldest(sequence, ring, sequence.length_of(layer))
+            floor = ring.shortest_length(oldest) if isinstance(ring, Ring) else 0
             if length < floor:
                 problem = (
                     f"of {stored.row.window} has recycled what a rewind to {length} tokens needs; "
-                    f"keep at least {floor}, or retire the slot and admit it again"
+                    f"keep at least {floor}, raise max_rewind, or retire and admit it again"
                 )
                 raise WindowError("window", problem, layer)
         self._storage.truncate(sequence.slot, length)
+        self._storage.raise_floors(sequence, sequence.longest)
         sequence.forget_from(length, self._key_block)
         sequence.length = length
         sequence.ahead.clear()
@@ -204,7 +210,7 @@ class KVCache:
         elif stop > self._stepping.get(slot, 0):
             problem = f"would take slot {slot} to {stop} tokens; count them in the open step"
             raise LengthError("k", problem, layer)
-        first = max(start, stored.addressing.oldest(stop))
+        first = max(start, stored.addressing.first_kept(stop))
         stored.k.write(slot, first, keys[first - start :])
         stored.v.write(slot, first, values[first - start :])
         sequence.ahead[layer] = stop
@@ -230,7 +236,9 @@ class KVCache:
         default = max(0, length - window) if window else 0
         start = default if start is None else whole_number("start", start, 0, layer)
         stop = length if stop is None else whole_number("stop", stop, 0, layer)
-        oldest = stored.addressing.oldest(length)
+        oldest = 0
+        if window:
+            oldest = self._storage.oldest(self._admitted(slot), stored.addressing, length)
         if min(start, stop) < oldest:
             problem = f"of {window} has recycled position {min(start, stop)}; read from {oldest} on"
             raise WindowError("window", problem, layer)

@@ -17,6 +17,7 @@ class Snapshot:
     keys: dict[int, bytes]  # each length at which it can resume, with that prefix's key
     private: list[Any]  # as `_private` lists them
     partial: list[Any]  # per paged plane, the unfilled block, if it can resume inside one
+    floors: dict[int, int]
 
 
 class PrefixCache:
@@ -66,6 +67,7 @@ class PrefixCache:
                 self._pages.append(sequence.slot, block)
             self._pages.grow({sequence.slot: length})
         if snapshot:
+            sequence.floors = dict(snapshot.floors)
             self._snapshots.remove(snapshot)
             self._snapshots.append(snapshot)
             for live, saved in zip(self._private(sequence.slot), snapshot.private, strict=True):
@@ -117,15 +119,20 @@ class PrefixCache:
         keys = {length: sequence.key(length, self.block_size) for length in lengths}
         private = [copied(part) for part in self._private(sequence.slot, lengths[0])]
         partial = [copied(part) for part in self._partial(sequence, lengths[0])]
+        self._storage.raise_floors(sequence, sequence.longest)
+        snapshot = Snapshot(keys, private, partial, sequence.floors)
         others = [each for each in self._snapshots if not each.keys.items() <= keys.items()]
-        self._snapshots = [*others, Snapshot(keys, private, partial)][-self._max_snapshots :]
+        self._snapshots = [*others, snapshot][-self._max_snapshots :]
 
     def _resumable_lengths(self, sequence: Sequence) -> list[int]:
         """Longest first. A window goes back as far as a rewind could, and a state not at all."""
         end, size = sequence.identified, self.block_size
         if self._storage.slabs:
             return [end] if 0 < end == sequence.longest else []
-        floor = max(ring.shortest_rewind(sequence.longest) for ring in self._storage.rings)
+        floor = max(
+            ring.shortest_length(self._storage.oldest(sequence, ring, sequence.longest))
+            for ring in self._storage.rings
+        )
         aligned = list(range(end - end % size, max(floor, 1) - 1, -size))
         return aligned or ([end] if end >= max(floor, 1) else [])
 

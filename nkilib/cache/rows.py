@@ -70,6 +70,7 @@ def _check_config(config: KVCacheConfig) -> None:
     _require_type("config", config, KVCacheConfig)
     for field in ("num_kv_heads", "head_dim", "max_seqs", "max_tokens_per_seq"):
         whole_number(field, getattr(config, field), 1)
+    whole_number("max_rewind", config.max_rewind, 0)
     _require_dtype("kv_dtype", config.kv_dtype, FLOATS + FP8)
     if config.mode is not None:
         _require_type("mode", config.mode, KVCacheConfig.Mode)
@@ -145,6 +146,9 @@ def _state_row(config: KVCacheConfig, layer: int, spec: KVLayerSpec) -> StateRow
         _require_type(field, state, wanted, layer)
         return tuple(whole_number(f"{field}.{n}", getattr(state, n), 1, layer) for n in names)
 
+    if config.max_rewind:
+        problem = f"is {config.max_rewind}, but a {spec.kind.name} row cannot go back; set it to 0"
+        raise SpecError("max_rewind", problem, layer)
     conv = tuple(
         Slab(
             sizes("conv_states", state, KVLayerSpec.ConvState, "dim", "width"),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nkilib._arrays import is_torch
-from nkilib.cache.errors import SpecError
+from nkilib.cache.errors import SpecError, is_integer
 from nkilib.cache.tensors import on_host
 
 
@@ -23,14 +23,32 @@ def as_token_ids(token_ids: Any) -> np.ndarray:
     return ids.astype(np.int64)
 
 
+def root_key(salt: Any) -> bytes:
+    """What the first block's key follows. Another hash, so that no salt can equal a prefix."""
+    if salt is None:
+        return bytes(32)
+    if is_integer(salt):
+        tagged = b"i" + hex(int(salt)).encode()
+    elif isinstance(salt, str):
+        tagged = b"s" + salt.encode(errors="surrogatepass")
+    elif isinstance(salt, bytes):
+        tagged = b"b" + salt
+    else:
+        raise SpecError("salt", f"is a {type(salt).__name__}; pass a str, bytes, an int or None")
+    return hashlib.sha3_256(tagged).digest()
+
+
 @dataclass
 class Sequence:
     slot: int
     token_ids: np.ndarray  # as far as they are known: more or fewer than `length`
+    root: bytes  # from its salt
     length: int = 0  # tokens that every row holds
     ahead: dict[int, int] = field(default_factory=dict)  # layer: its length, if `update` added more
     published: int = 0  # leading blocks that have been offered to the prefix cache
     is_spoilt: bool = False
+    # Per ring, the position before which blocks are lost, if it has ever been longer than it is.
+    floors: dict[int, int] = field(default_factory=dict)
     _chain: list[bytes] = field(default_factory=list)  # the key of each full block so far
 
     def length_of(self, layer: int) -> int:
@@ -53,7 +71,7 @@ class Sequence:
         return self._link(blocks, rest, block_size) if rest else self._chain[blocks - 1]
 
     def _link(self, block: int, tokens: int, block_size: int) -> bytes:
-        before = self._chain[block - 1] if block else bytes(32)
+        before = self._chain[block - 1] if block else self.root
         return hashlib.sha256(before + self.token_ids[block * block_size :][:tokens].data).digest()
 
     def forget_from(self, length: int, block_size: int) -> None:

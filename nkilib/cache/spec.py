@@ -53,6 +53,7 @@ class KVCacheConfig:
     k_scale: float | None = None
     v_scale: float | None = None
     device: Any = None  # None holds NumPy arrays; a torch device, "cpu" included, holds tensors
+    max_rewind: int = 0  # windows keep this many more tokens, so that drafts can be taken back
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class Step:
             self._check_pieces(pieces, batch, tokens)
             rows, starts, stops = np.array(pieces).T
             before = np.array(self.priors)[rows]
-            origins = addressing.oldest(before + starts)
+            origins = addressing.first_seen(before + starts)
             appends = Appends(np.array(self.slots)[rows], before + starts, before + stops, origins)
             span = addressing.span(int((appends.starts - origins).max()), tokens)
             self._tables[key] = self._arguments(addressing, appends, batch, span)

@@ -11,6 +11,7 @@ from nkilib.cache.errors import LengthError, PoolExhaustedError, SpecError, whol
 from nkilib.cache.planes import Plane
 from nkilib.cache.pool import BlockUsage
 from nkilib.cache.rows import Slab, StateRow, TokenRow
+from nkilib.cache.sequence import Sequence
 from nkilib.cache.spec import KVCacheConfig
 from nkilib.cache.tensors import Place, lengthened
 
@@ -86,13 +87,14 @@ class Storage:
     def _addressing(self, row: TokenRow) -> Addressing:
         paged = self.config.paged
         slots, longest = int(self.config.max_seqs), int(self.config.max_tokens_per_seq)
+        max_rewind = min(int(self.config.max_rewind), max(0, longest - row.window))
         if not (row.is_paged and paged):
             if row.window:
-                return Ring(row.window, _CONTINUOUS_RING_BLOCK, slots, longest)
+                return Ring(row.window, max_rewind, _CONTINUOUS_RING_BLOCK, slots, longest)
             return Strips(slots, longest, row.is_preallocated)
         if not row.window:
             return Pages(int(paged.block_size), int(paged.num_blocks), slots, longest)
-        ring = Ring(row.window, int(paged.block_size), slots, None)
+        ring = Ring(row.window, max_rewind, int(paged.block_size), slots, None)
         message = "window %d: its own pool of %d blocks (%d slots x %d), on top of num_blocks"
         _log.info(message, row.window, ring.num_blocks, slots, ring.per_slot)
         return ring
@@ -123,6 +125,19 @@ class Storage:
     def planes(self, addressing: Addressing) -> list[Plane]:
         rows = (held for held in self.tokens.values() if held.addressing is addressing)
         return [plane for held in rows for plane in (held.k, held.v)]
+
+    def floor(self, sequence: Sequence, addressing: Addressing) -> int:
+        """The position before which a ring has lost its blocks, whatever the length is now."""
+        return sequence.floors.get(self._addressings.index(addressing), 0)
+
+    def raise_floors(self, sequence: Sequence, reached: int) -> None:
+        """Note what the rings lose by being written up to `reached`, before going back."""
+        for ring in self.rings:
+            floor = max(self.floor(sequence, ring), ring.first_kept(reached))
+            sequence.floors[self._addressings.index(ring)] = floor if sequence.length else 0
+
+    def oldest(self, sequence: Sequence, addressing: Addressing, length: int) -> int:
+        return max(self.floor(sequence, addressing), addressing.oldest(length))
 
     def first_layer(self, addressing: Addressing) -> int:
         return next(layer for layer, held in self.tokens.items() if held.addressing is addressing)

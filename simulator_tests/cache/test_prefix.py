@@ -141,3 +141,18 @@ def test_snapshots_are_bounded_and_reported():
 def test_caches_that_never_hit(spec, config):
     cache = make(FULL, spec, **config)
     assert [visit(cache, range(9)), visit(cache, range(10))] == [0, 0]
+
+
+@pytest.mark.parametrize("spec", [FULL, SLIDING])
+def test_only_equal_salts_share(spec):
+    cache, salts = make(spec, num_blocks=32), [None, "", "1", b"1", 1, "\ud800"]
+    for expected in (0, 8):
+        for index, salt in enumerate(salts):
+            slot, cached = cache.admit(range(9), salt=salt)
+            assert cached == expected
+            append(cache, slot, [index] * (9 - cached))
+            assert set(held(cache, 0, slot)) == {index}
+            cache.retire(slot)
+    for salt in (1.0, True, ["a"]):
+        with refused(cache, SpecError, "salt"):
+            cache.admit(range(9), salt=salt)
