@@ -11,6 +11,7 @@ Without an SDK nothing is hooked. This file's presence is also how a copy of our
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,23 @@ _PACKAGE = "nkilib"
 def force_bundled() -> bool:
     """Whether AWS's switch is on. These are the values that the SDK accepts."""
     return os.environ.get(FORCE_BUNDLED_VARIABLE, "").lower() in ("1", "true", "yes", "on")
+
+
+def import_ours(name: str) -> ModuleType:
+    """Our module of this name. If the switch has given the name to the SDK, ours takes another."""
+    module = importlib.import_module(name)
+    ours = _find_ours(name)
+    if ours is None or os.path.samefile(str(ours.origin), str(module.__file__)):
+        return module
+    parent, _, leaf = name.rpartition(".")
+    alias = f"{parent}._our_{leaf}"
+    if alias not in sys.modules:
+        loader = SourceFileLoader(alias, str(ours.origin))
+        spec = importlib.util.spec_from_loader(alias, loader)
+        assert spec is not None
+        sys.modules[alias] = importlib.util.module_from_spec(spec)
+        loader.exec_module(sys.modules[alias])
+    return sys.modules[alias]
 
 
 def attach_sdk(namespace: dict) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
+from nkilib._own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib.bench.modelled import KernelCall, model
 from nkilib.bench.results import (
     Goal,
@@ -15,7 +16,6 @@ from nkilib.bench.results import (
     roofline_times,
     within,
 )
-from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.sim.timing import Chip
 from nkilib.targets import INF2, TRN1, TRN2, TRN3, Target
 from nkilib.workload import DECODE, HEADLINE, UNSHARDED, Workload, placeholder_arguments, roofline

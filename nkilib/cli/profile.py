@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _fused_call(args: argparse.Namespace) -> tuple[str, Call]:
     # Imported late, so that a user's own kernel is profiled without loading ours.
-    from nkilib.experimental.attention import swa_fused_cte
+    from nkilib._own_kernels import swa_fused_cte
 
     workload = options.workload_from(args)
     arguments = (placeholder_arguments if args.timing_only else build_arguments)(workload)

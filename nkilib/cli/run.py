@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from nkilib._own_kernels import swa_fused_cte
 from nkilib.cli import options
 from nkilib.errors import ConfigError
-from nkilib.experimental.attention import swa_fused_cte
 from nkilib.launch import Launcher
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import replay

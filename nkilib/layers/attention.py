@@ -6,9 +6,9 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from nkilib._arrays import is_torch
+from nkilib._own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib.cache import LayerView, LengthError, SpecError
 from nkilib.cache.tensors import FP8, Place, cast, dtype_name, on_host, require_floats
-from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.kernels.arguments import MAX_CONTEXT
 from nkilib.kernels.decode.plan import check_decode_instructions, most_decode_tokens
 from nkilib.kernels.geometry import Geometry

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from nkilib._arrays import is_torch
+from nkilib._own_kernels import linear
 from nkilib.errors import ConfigError
-from nkilib.experimental.projection import linear
 from nkilib.kernels.linear.tiling import max_tokens
 from nkilib.launch import Launcher
 from nkilib.linear import tensors

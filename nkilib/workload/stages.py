@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nkilib._inplace import kernel_function
-from nkilib.experimental.attention import (
+from nkilib._own_kernels import (
     output_projection,
     paged_attention,
     qkv_rope,

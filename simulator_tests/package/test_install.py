@@ -151,6 +151,17 @@ def test_switch_hands_the_kernel_back_and_keeps_the_rest(installed, tmp_path):
     assert "ours, from" in installed.nkilib("doctor", **sdk)
 
 
+def test_switch_leaves_our_own_layers_and_commands_on_our_kernel(installed, tmp_path):
+    sdk = {"PYTHONPATH": write_files(tmp_path, sdk_files()), **FORCED}
+    code = """
+import inspect, nkilib.layers
+from nkilib._own_kernels import swa_fused_cte
+print("_swa_fused_nki" in inspect.getfile(swa_fused_cte.func))
+"""
+    assert installed.python(code + KERNEL, **sdk) == "True\nbundled"
+    assert "modelled" in installed.nkilib("run", *SMALL_RUN, **sdk).lower()
+
+
 def test_switch_leaves_ours_where_the_sdk_has_no_such_kernel(installed, tmp_path):
     older = {path: text for path, text in sdk_files().items() if "/attention/" not in path}
     report = installed.nkilib("doctor", PYTHONPATH=write_files(tmp_path, older), **FORCED)

@@ -13,7 +13,7 @@ LAYERS = [
     {"_arrays", "_extras", "_files", "_inplace", "rope", "reference"},
     {"sim", "_nki"},
     {"kernels"},
-    {"experimental"},
+    {"experimental", "_own_kernels"},
     {"_sdk", "launch"},
     {"cache", "linear", "layers", "workload"},
     {"integrations", "bench", "check", "cli", "__main__"},
@@ -51,6 +51,8 @@ def _violations(path, source):
     if own not in RANK:
         return [f"{path}: give {own} a place in LAYERS"]
     allowed = ONLY.get(own, {part for part in RANK if RANK[part] <= RANK[own]}) | {own}
+    if own != "experimental":
+        allowed -= {"experimental"}  # AWS's switch can swap those; use _own_kernels
     found = _imports(source, ("nkilib", *path.parent.parts))
     return [f"{path} imports nkilib.{part}" for part in sorted(found - allowed)]
 
@@ -68,6 +70,7 @@ def test_imports_point_to_lower_layers():
         ("sim/isa/dma.py", "def late():\n    from ...launch import launch"),
         ("kernels/attend.py", "from nkilib import sim"),
         ("reference.py", "from .kernels import window"),
+        ("layers/attention.py", "from nkilib.experimental.attention import swa_fused_cte"),
         ("unplaced.py", ""),
     ],
 )

@@ -10,8 +10,8 @@ that a kernel returns, because in a traced graph those that were passed in keep 
 import importlib
 from typing import Any
 
+from nkilib._own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib.errors import ConfigError
-from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.integrations.nxd.support import check_supported
 from nkilib.integrations.nxd.weights import torch, weight_arguments
 from nkilib.kernels.hardware import TILE, ceil_div
