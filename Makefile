@@ -45,11 +45,11 @@ conformance: $(VENV)/.dev ## Run AWS's kernels on our simulator: SDK=checkout LI
 test: $(VENV)/.dev ## Run the tests on our simulator
 	$(ONE_THREAD) NKILIB_SIM_STRICT=1 $(BIN)/python -m pytest -n 2 -o testpaths=simulator_tests $(ARGS)
 
-lint: $(VENV)/.dev ## Check style, types and the kernels' Python subset
+lint: $(VENV)/.dev ## Check style, types and the kernels against each version of NKI
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/nkilib check nkilib/kernels nkilib/experimental
+	for nki in 0.5 0.6 0.7; do $(BIN)/nkilib check --nki $$nki || exit 1; done
 
 format: $(VENV)/.dev ## Reformat the source
 	$(BIN)/ruff check --fix-only .

@@ -1,33 +1,32 @@
-"""The names and parameters of NKI 0.6.0, read from the simulator, which is their one owner."""
+"""The names and parameters that any supported version of NKI has.
 
+They are the simulator's, with the later additions of `nkilib._nki_versions`, which also says what
+a given version lacks.
+"""
+
+import ast
 import difflib
 import inspect
 from collections.abc import Iterable
 from functools import cache
+from inspect import Parameter, Signature
 from types import ModuleType
 
-from nkilib.sim.modules import NKI_VERSION, simulated_modules
+from nkilib._nki_versions import ADDED_PARAMETERS, NEW_IN_07, NkiVersion
+from nkilib.sim.modules import simulated_modules
 
 
-def find(dotted: str) -> object | None:
-    """The simulator's object for a name such as `nki.isa.engine.vector`, if NKI has that name."""
-    owner_name, _, name = dotted.rpartition(".")
-    if dotted in simulated_modules():
-        return simulated_modules()[dotted]
-    owner = find(owner_name) if owner_name else None
-    if owner is None or name not in _public_names(owner):
-        return None
-    # Not getattr: some properties of nl.tile_size have a value only while a kernel runs.
-    return inspect.getattr_static(owner, name, name)
+def exists(dotted: str) -> bool:
+    return dotted in NEW_IN_07 or _simulated(dotted) is not None
 
 
-def describe_missing(dotted: str) -> str:
+def describe_missing(dotted: str, version: NkiVersion) -> str:
     """Name the first part of `dotted` that does not exist, and the nearest that does."""
-    owner_name, _, name = dotted.rpartition(".")
-    owner = find(owner_name)
-    if owner is None:
-        return describe_missing(owner_name)
-    return f"NKI {NKI_VERSION} has no {dotted}{suggestion(name, _public_names(owner))}"
+    owner, _, name = dotted.rpartition(".")
+    if not exists(owner):
+        return describe_missing(owner, version)
+    known = [member for member in _members(owner) if not version.lacks(f"{owner}.{member}")]
+    return f"NKI {version} has no {dotted}{suggestion(name, known)}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -36,16 +35,62 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 @cache
-def tensor_attributes() -> frozenset[str]:
-    return frozenset(_public_names(find("nki.language.NkiTensor")))
+def tensor_attributes(version: NkiVersion) -> frozenset[str]:
+    # The examples of 0.7 take `.data` of tensors as well as of tile grids.
+    later = {"data"} if version.traces_python else set()
+    return frozenset(_members("nki.language.NkiTensor") | later)
 
 
-def tensor_method(name: str) -> inspect.Signature | None:
-    """A tensor method's signature, without `self`."""
-    method = find(f"nki.language.NkiTensor.{name}")
-    if not inspect.isfunction(method):
+@cache
+def signature(dotted: str) -> Signature | None:
+    """The signature of a function, or of a method without `self`."""
+    if (text := NEW_IN_07.get(dotted)) is not None:
+        return _parsed(text)
+    function = _simulated(dotted)
+    if not inspect.isfunction(function):
         return None
-    return inspect.Signature(list(inspect.signature(method).parameters.values())[1:])
+    parameters = inspect.signature(function).parameters
+    later = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None)
+        for name in ADDED_PARAMETERS.get(dotted, ())
+        if name not in parameters
+    ]
+    own = [parameter for name, parameter in parameters.items() if name != "self"]
+    return Signature(sorted([*own, *later], key=lambda parameter: parameter.kind))
+
+
+def _parsed(parameters: str) -> Signature:
+    given = ast.parse(f"lambda {parameters}: None", mode="eval").body
+    assert isinstance(given, ast.Lambda)
+    args = given.args
+    defaults = [*[None] * (len(args.args) - len(args.defaults)), *args.defaults, *args.kw_defaults]
+    return Signature(
+        [
+            Parameter(
+                arg.arg,
+                Parameter.POSITIONAL_OR_KEYWORD if arg in args.args else Parameter.KEYWORD_ONLY,
+                default=default or Parameter.empty,
+            )
+            for arg, default in zip([*args.args, *args.kwonlyargs], defaults, strict=True)
+        ]
+    )
+
+
+def _simulated(dotted: str) -> object | None:
+    """The simulator's object for a name such as `nki.isa.engine.vector`."""
+    owner_name, _, name = dotted.rpartition(".")
+    if dotted in simulated_modules():
+        return simulated_modules()[dotted]
+    owner = _simulated(owner_name) if owner_name else None
+    if owner is None or name not in _public_names(owner):
+        return None
+    # Not getattr: some properties of nl.tile_size have a value only while a kernel runs.
+    return inspect.getattr_static(owner, name, name)
+
+
+def _members(dotted: str) -> set[str]:
+    later = {name.rpartition(".")[2] for name in NEW_IN_07 if name.rpartition(".")[0] == dotted}
+    return later | set(_public_names(_simulated(dotted)))
 
 
 def _public_names(owner: object) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from nkilib._nki_versions import NkiVersion
 from nkilib.check import api
 from nkilib.check.sources import Source, Sources
 
@@ -92,11 +93,15 @@ class Scope:
                     assigned.update(dict.fromkeys(targets, value))
                 case ast.AnnAssign(target=target, value=ast.expr() as value):
                     assigned[target] = value
+                case ast.AugAssign(target=ast.Name(id=name) as target, op=op, value=value):
+                    assigned[target] = ast.BinOp(ast.Name(name, ast.Load()), op, value)
                 case ast.Name(id=name, ctx=ast.Store()):
                     self.bindings[name].append(assigned.get(child, child))
                 case ast.Import() | ast.ImportFrom():
                     self._bind_import(child)
                 case ast.arg(arg=name) | ast.ExceptHandler(name=str(name)):
+                    self.bindings[name].append(child)
+                case ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
                     self.bindings[name].append(child)
                 case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                     self.bindings[child.name].append(child)
@@ -122,7 +127,8 @@ class Scope:
 class Names:
     """Resolves names across modules, following imports, re-exports and plain aliases."""
 
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, version: NkiVersion) -> None:
+        self.version = version
         self._sources = sources
         self._scopes: dict[ast.AST, Scope] = {}
         self._in_progress: set[tuple[Scope, str]] = set()
@@ -132,6 +138,9 @@ class Names:
 
     def inner_scope(self, function: Definition) -> Scope:
         return self._scope(function.scope.source, function.node, function.scope)
+
+    def lambda_scope(self, scope: Scope, node: ast.Lambda) -> Scope:
+        return self._scope(scope.source, node, scope)
 
     def _scope(self, source: Source, node: ast.AST, parent: Scope | None) -> Scope:
         if node not in self._scopes:
@@ -204,7 +213,7 @@ class Names:
                 found := self._bound(self.module_scope(module), name)
             ):
                 return found
-            if isinstance(module, Library) and api.find(f"{module.dotted}.{name}") is not None:
+            if isinstance(module, Library) and api.exists(f"{module.dotted}.{name}"):
                 return self._member(module, name)
         return None
 

@@ -64,10 +64,14 @@ def annotated_records(names: Names, scope: Scope, annotation: ast.AST) -> Iterat
     for node in ast.walk(annotation):
         quoted = isinstance(node, ast.Constant) and isinstance(node.value, str)
         symbol = names.resolve(scope, ast.Name(ast.literal_eval(node)) if quoted else node)
-        if isinstance(symbol, Definition) and _derives(
-            names, symbol.scope, symbol.node, _RECORD_BASE
-        ):
+        if isinstance(symbol, Definition) and _is_record(names, symbol):
             yield symbol
+
+
+def _is_record(names: Names, definition: Definition) -> bool:
+    if names.version.traces_python:
+        return isinstance(definition.node, ast.ClassDef)
+    return _derives(names, definition.scope, definition.node, _RECORD_BASE)
 
 
 def is_enum_member(names: Names, scope: Scope, node: ast.AST) -> bool:

@@ -1,4 +1,4 @@
-"""The rules that one syntax node breaks by itself, whatever its names stand for."""
+"""What the parser of NKI 0.5 and 0.6 refuses in one syntax node, whatever its names stand for."""
 
 import ast
 from collections.abc import Iterator
@@ -38,6 +38,7 @@ _REFUSED: dict[type[ast.AST], Breach] = {
 def breaches(node: ast.AST) -> Iterator[Breach]:
     if type(node) in _REFUSED:
         yield _REFUSED[type(node)]
+    yield from _open_parser_limits(node)
     match node:
         case ast.Constant():
             yield from _literal(node.value)
@@ -62,6 +63,31 @@ def breaches(node: ast.AST) -> Iterator[Breach]:
                 yield "P4", "*args or **kwargs; name each parameter"
             elif parameters.kwonlyargs:
                 yield "P5", "bare * in a signature; remove it"
+
+
+def _open_parser_limits(node: ast.AST) -> Iterator[Breach]:
+    """What NKI's open-source parser, leanprover/KLR, refuses or mistranslates.
+
+    It moves the `x[i]` of `x[i].name` into a statement of its own, ahead of any guard or loop.
+    """
+    guarded: list[ast.expr] = []
+    match node:
+        case ast.If(test=header) | ast.While(test=header) | ast.For(iter=header):
+            guarded = [header]
+        case ast.BoolOp(values=values):
+            guarded = values[1:]
+        case ast.IfExp(body=body, orelse=orelse):
+            guarded = [body, orelse]
+        case ast.Attribute(ctx=ast.Store(), value=ast.Attribute()):
+            yield "P10", "assignment to a.b.c; give a.b a name first"
+        case ast.Call(func=ast.Attribute(attr="insert")):
+            yield "P10", "list.insert; build the list in order"
+    for part in (part for expression in guarded for part in ast.walk(expression)):
+        if isinstance(part, ast.Attribute) and not isinstance(part.value, ast.Name | ast.Attribute):
+            where = "in a condition, a loop's header or a guarded branch"
+            yield "P10", f"`{ast.unparse(part)}` {where}; name `{ast.unparse(part.value)}` first"
+    if isinstance(node, ast.For | ast.While) and node.orelse:
+        yield "P10", "else on a loop; set a flag"
 
 
 def _literal(value: object) -> Iterator[Breach]:

@@ -4,8 +4,9 @@ import ast
 from collections import deque
 from collections.abc import Iterable
 
+from nkilib._nki_versions import NKI_06
 from nkilib.check import api, library, records, syntax
-from nkilib.check.findings import Finding
+from nkilib.check.findings import PARSER_RULES, Finding
 from nkilib.check.kernels import is_jit
 from nkilib.check.names import (
     Definition,
@@ -17,11 +18,12 @@ from nkilib.check.names import (
     Variable,
     own_nodes,
 )
-from nkilib.check.tensors import is_register, is_tensor
+from nkilib.check.tensors import Tensors, is_register
 
 _LOOPS = ("nki.language.fori_loop", "nki.language.while_loop")
 _CONTAINER_METHODS = {name for kind in (list, dict, str) for name in dir(kind) if name[0] != "_"}
 _MUTATORS = {"append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
+_DEPENDS_ON = "nki.isa.NkiInstruction.depends_on"
 _HOST_ONLY_FIELDS = ("annotation", "returns", "decorator_list")
 
 
@@ -36,6 +38,9 @@ class Walker:
         self.findings: set[Finding] = set()
         self.functions: set[Definition] = set()
         self._names = names
+        self._version = names.version
+        self._tensors = Tensors(names)
+        self._tensor_attributes = api.tensor_attributes(names.version)
         self._kernel_scopes: set[Scope] = set()
         self._queue: deque[Definition] = deque()
         self._classes: set[Definition] = set()
@@ -55,7 +60,15 @@ class Walker:
 
     def report(self, scope: Scope, node: ast.AST, breaches: Iterable[syntax.Breach]) -> None:
         for rule, message in breaches:
-            self.findings.add(Finding(scope.source.path, getattr(node, "lineno", 1), rule, message))
+            if not (self._version.traces_python and rule in PARSER_RULES):
+                line = getattr(node, "lineno", 1)
+                self.findings.add(Finding(scope.source.path, line, rule, message))
+
+    def _check_syntax(self, scope: Scope, node: ast.AST) -> None:
+        if not self._version.traces_python:
+            self.report(scope, node, syntax.breaches(node))
+        elif isinstance(node, ast.Global):
+            self.report(scope, node, [("P7", "global; a cached kernel will not assign again")])
 
     def _reach(self, definition: Definition) -> None:
         if isinstance(definition.node, ast.ClassDef):
@@ -65,6 +78,9 @@ class Walker:
                 breaches = records.class_breaches(self._names, definition.scope, definition.node)
                 self.report(definition.scope, definition.node, breaches)
                 self._reach_annotated(definition.scope, definition.node)
+                for base in definition.node.bases:
+                    for record in records.annotated_records(self._names, definition.scope, base):
+                        self._reach(record)
         elif definition not in self.functions:
             self.functions.add(definition)
             self._kernel_scopes.add(self._names.inner_scope(definition))
@@ -89,25 +105,31 @@ class Walker:
                     self._reach(function)
 
     def _is_known_method(self, name: str) -> bool:
-        is_builtin = name in _CONTAINER_METHODS or name in api.tensor_attributes()
+        is_builtin = name in _CONTAINER_METHODS or name in self._tensor_attributes
         return is_builtin or name in self._members
 
     def _check_method_calls(self) -> None:
         for scope, call, method in self._method_calls:
-            if not self._is_known_method(method):
-                hint = api.suggestion(method, api.tensor_attributes())
+            if method in self._members:
+                continue
+            if method == "depends_on":
+                self._use(scope, call, Library(_DEPENDS_ON), call)
+            elif self._version.traces_python:
+                continue  # any Python object may own it
+            elif self._is_known_method(method):
+                self._tensor_call(scope, call, method)
+            else:
+                hint = api.suggestion(method, self._tensor_attributes)
                 message = f"no tensor, list, dict, string or record has a method `{method}`{hint}"
                 self.report(scope, call, [("API", message)])
-            elif method not in self._members:
-                self._tensor_call(scope, call, method)
 
     def _tensor_call(self, scope: Scope, call: ast.Call, method: str) -> None:
-        if signature := api.tensor_method(method):
-            self.report(scope, call, library.call_breaches(f"tensor.{method}", signature, call))
+        dotted = f"nki.language.NkiTensor.{method}"
+        self.report(scope, call, library.call_breaches(dotted, call, self._version))
 
     def _function(self, function: Definition) -> None:
         node, scope = function.node, self._names.inner_scope(function)
-        self.report(scope, node, syntax.breaches(node))
+        self._check_syntax(scope, node)
         self.report(scope, node, records.decorator_breaches(self._names, function))
         self._reach_annotated(scope, node)
         self._children(scope, node)
@@ -124,7 +146,8 @@ class Walker:
         if isinstance(node, ast.FunctionDef):
             self._nested_function(scope, node)
             return
-        self.report(scope, node, syntax.breaches(node))
+        self._check_syntax(scope, node)
+        self.report(scope, node, self._tensors.breaches(scope, node))
         self.report(scope, node, self._typed_breaches(scope, node))
         match node:
             case ast.Name(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()):
@@ -133,10 +156,17 @@ class Walker:
                 self._mention(scope, callee, node)
                 for argument in (*node.args, *node.keywords):
                     self._visit(scope, argument)
+            case ast.Lambda() if self._version.traces_python:
+                self._lambda(scope, node)
             case ast.Lambda() | ast.ClassDef() | ast.AsyncFunctionDef() | ast.Raise():
-                pass  # refused as a whole
+                pass  # the parser refuses these whole; a class is reached where it is used
             case _:
                 self._children(scope, node)
+
+    def _lambda(self, scope: Scope, node: ast.Lambda) -> None:
+        inner = self._names.lambda_scope(scope, node)
+        self._kernel_scopes.add(inner)
+        self._visit(inner, node.body)
 
     def _nested_function(self, scope: Scope, node: ast.FunctionDef) -> None:
         loop_arguments = [
@@ -161,7 +191,7 @@ class Walker:
     def _use(self, scope: Scope, node: ast.AST, symbol: Symbol, call: ast.Call | None) -> None:
         match symbol:
             case Library():
-                self.report(scope, node, library.use_breaches(symbol, call))
+                self.report(scope, node, library.use_breaches(symbol, call, self._version))
             case Missing(reason):
                 self.report(scope, node, [("REF", reason)])
             case Definition():
@@ -188,8 +218,10 @@ class Walker:
 
     def _host_value(self, scope: Scope, value: ast.AST) -> None:
         match value:
-            case ast.Constant() | ast.Lambda() | ast.Set():
-                self.report(scope, value, syntax.breaches(value))
+            case ast.Lambda():
+                self._visit(scope, value)
+            case ast.Constant() | ast.Set():
+                self._check_syntax(scope, value)
             case ast.UnaryOp(operand=operand):
                 self._host_value(scope, operand)
             case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Dict(values=items):
@@ -206,12 +238,12 @@ class Walker:
                     self._use(scope, value, symbol, None)
 
     def _attribute(self, scope: Scope, node: ast.Attribute, call: ast.Call | None) -> None:
-        if not is_tensor(self._names, scope, node.value):
+        if not self._tensors.is_tensor(scope, node.value):
             self._attributes.add(node.attr)
             if call is not None:
                 self._method_calls.append((scope, call, node.attr))
-        elif node.attr not in api.tensor_attributes():
-            hint = api.suggestion(node.attr, api.tensor_attributes())
+        elif node.attr not in self._tensor_attributes:
+            hint = api.suggestion(node.attr, self._tensor_attributes)
             self.report(scope, node, [("API", f"tensors have no `{node.attr}`{hint}")])
         elif call is not None:
             self._tensor_call(scope, call, node.attr)
@@ -221,7 +253,13 @@ class Walker:
         names = self._names
         match node:
             case ast.While(test=test) if is_register(names, scope, test):
-                yield "P9", "while on a register is deprecated; use nl.while_loop"
+                if self._version.traces_python:
+                    yield (
+                        "API",
+                        f"NKI {self._version} has no while on a register; use nl.while_loop",
+                    )
+                elif self._version >= NKI_06:
+                    yield "P9", "while on a register is deprecated; use nl.while_loop"
             case ast.With(items=items):
                 for item in items:
                     manager = getattr(item.context_expr, "func", item.context_expr)
@@ -233,8 +271,6 @@ class Walker:
             case ast.BinOp(left=left, right=right) | ast.AugAssign(target=left, value=right):
                 if any(records.is_enum_member(names, scope, x) for x in (left, right)):
                     yield "P1", "arithmetic on an enum member; only == and != work"
-                if any(is_tensor(names, scope, x) for x in (left, right)):
-                    yield "P8", "Python arithmetic on a tensor; use a nki.isa instruction"
             case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
                 yield from self._mutation(scope, node.value)
             case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in _MUTATORS:

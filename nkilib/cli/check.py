@@ -2,6 +2,7 @@
 
 import argparse
 
+from nkilib._nki_versions import NKI_VARIABLE, VERSIONS
 from nkilib.check import check
 from nkilib.check.findings import RULES
 
@@ -12,6 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="PLACE",
         help="a file, a folder or a module name (default: this package's kernels)",
+    )
+    parser.add_argument(
+        "--nki",
+        choices=VERSIONS,
+        help=f"the version to check against (default: {NKI_VARIABLE}, the installed one, or 0.6)",
     )
     parser.add_argument(
         "--ignore",
@@ -25,15 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    report = check(*args.places)
+    report = check(*args.places, nki=args.nki)
     findings = [finding for finding in report.findings if finding.rule not in args.ignore]
     for finding in findings:
         print(finding)
     ignored = len(report.findings) - len(findings)
     print(
         f"Checked {_count(len(report.kernels), 'kernel')} "
-        f"({_count(report.function_count, 'function')}): {_count(len(findings), 'finding')}"
-        + (f", {ignored} ignored" if ignored else "")
+        f"({_count(report.function_count, 'function')}) against NKI {report.nki}: "
+        f"{_count(len(findings), 'finding')}" + (f", {ignored} ignored" if ignored else "")
     )
     return 1 if findings else 0
 

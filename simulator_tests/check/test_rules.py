@@ -28,11 +28,11 @@ def kernel(x, n=1):
 def flagged(tmp_path):
     """Check a kernel body after some module-level code; give (rule, source line, message)s."""
 
-    def run(body, before=""):
+    def run(body, before="", nki="0.6"):
         text = HEADER + before + "\n" + KERNEL + textwrap.indent(body, "    ") + "\n"
         (tmp_path / "sample.py").write_text(text)
         lines = text.splitlines()
-        return [(f.rule, lines[f.line - 1], f.message) for f in check(tmp_path).findings]
+        return [(f.rule, lines[f.line - 1], f.message) for f in check(tmp_path, nki=nki).findings]
 
     return run
 
@@ -105,7 +105,21 @@ REFUSED = [
     ("P7", "SEEN.append(n) #!", "SEEN = []", "SEEN"),
     ("P7", "for i in range(n):\n    nisa.memset(t, 0, name='a') #!", "", "more than once"),
     ("P7", "nisa.memset(t, 0, name='a')\nnisa.memset(t, 1, name='a') #!", "", "more than once"),
-    ("P8", "a = nl.matmul(t, t)", "", "experimental"),
+    ("P8", "a = nl.matmul(t, t, transpose_x=True)", "", "experimental"),
+    ("P8", "t = t * 2", "", "arithmetic"),
+    ("P8", "t *= 2", "", "arithmetic"),
+    ("P8", "t[:, 0] += 1", "", "arithmetic"),
+    ("P8", "t = -t", "", "arithmetic"),
+    ("P8", "a = 0\na += t #!", "", "arithmetic"),
+    ("P8", "a = nl.copy(t) + 1", "", "arithmetic"),
+    ("P8", "a = None\nif n:\n    a = t\nb = 2 * a #!", "", "arithmetic"),
+    ("P8", "a = (t if n else t[0]) + 1", "", "arithmetic"),
+    ("P8", "x = x * 2 #!\nnisa.dma_copy(t, x[:, :8])", "", "arithmetic"),
+    ("P8", "a = f() * 2 #!", "def f():\n    return nl.zeros((1, 1), nl.int32)", "arithmetic"),
+    ("P8", "f(x)", "def f(y: nl.NkiTensor | None):\n    return y / 2 #!", "arithmetic"),
+    ("P8", "a = t > n", "", "comparison"),
+    ("P8", "a = t[0, 0] == 1", "", "comparison"),
+    ("P8", "if n and not t: #!\n    pass", "", "condition"),
     ("P8", "a = nl.add(t, t)", "", "experimental"),
     ("P8", "a = t[:, 0] * 2", "", "arithmetic"),
     ("P8", "a = x @ x", "", "nc_matmul"),
@@ -118,6 +132,18 @@ REFUSED = [
         for kind in ("affine", "static", "sequential", "dynamic")
     ),
     ("P9", "r = nisa.register_alloc(1)\nwhile r: #!\n    pass", "", "while_loop"),
+    ("P10", "if x[0].b: #!\n    pass", "", "name `x[0]` first"),
+    ("P10", "for a in f().y: #!\n    pass", "def f():\n    pass", "f().y"),
+    ("P10", "a = n and x[0].c", "", "guarded"),
+    ("P10", "a = x[0].b if n else 1", "", "guarded"),
+    ("P10", "x.b.c = 1", "", "a.b.c"),
+    ("P10", "x.insert(0, 1)", "", "insert"),
+    ("P10", "for a in x: #!\n    pass\nelse:\n    pass", "", "else"),
+    ("API", "a = nl.matmul(t, t)", "", "transpose_x"),
+    ("API", "a = nl.divide(t, t)", "", "does not compile"),
+    ("API", "a = nl.fmod(t, t)", "", "does not compile"),
+    ("API", "a = nl.power(t, 2)", "", "scalar exponent"),
+    ("API", "nl.random_seed(1)", "", "tile"),
     ("API", "nisa.tensor_cpy(t, x)", "", "tensor_copy"),
     ("API", "a = nl.mgrid[0:2]", "", "mgrid"),
     ("API", "a = nisa.engine.pool", "", "pool"),
@@ -176,6 +202,10 @@ ACCEPTED = {
     "no_reorder": ("with nl.no_reorder():\n    nisa.memset(t, 0, engine=nisa.vector_engine)", ""),
     "ops-as-values": ("nisa.activation(t, nl.exp, t, reduce_op=nl.add)", ""),
     "views": ("t = t.reshape((128, 2, 4)).permute(dims=(0, 2, 1))\na = t.shape[0] * t.size", ""),
+    "not-tensors": ("n = n * 2\nt = t.shape[0]\nt *= 2\na = x[0] * 2\nnisa.memset(x[1], 0)", ""),
+    "loop-target": ("for t in range(n):\n    a = t * 2", ""),
+    "absent-tensor": ("if t != None and t.is_contiguous():\n    pass", ""),
+    "scalar-or-tensor": ("if isinstance(x, float):\n    a = x * 2\nelse:\n    nl.load(x)", ""),
     "shadowing": ("sum = f\nsum(nl.tile_size.pmax)", "def f(zip):\n    return zip + 1"),
     "names": ("for i in range(n):\n    nisa.memset(t, 0, name=f'a{i}')", ""),
 }
@@ -189,3 +219,56 @@ def test_accepted(flagged, body, before):
 def test_a_loop_body_is_checked_too(flagged):
     ((rule, line, _),) = flagged("def body(i):\n    del i #!\nnl.fori_loop(0, n, body)")
     assert rule == "P4" and line.endswith("#!")
+
+
+REDUCE = "nisa.tensor_scalar_reduce(t, t, nl.add, 1.0, nl.add"
+ACCEPT = None
+# The body, module-level code, and the rule that it breaks in 0.5, 0.6 and 0.7.
+BY_VERSION = [
+    ("a = [i for i in range(n)]", "", "P3", "P3", ACCEPT),
+    ("a = n is None", "", "P5", "P5", ACCEPT),
+    ("a = sorted(x.shape)", "", "P4", "P4", ACCEPT),
+    ("a = n and x[0].c", "", "P10", "P10", ACCEPT),
+    ("C().f()", RECORD + "class C(R):\n    def f(self):\n        pass", "P6", "P6", ACCEPT),
+    ("a = np.eye(2) @ np.eye(2)", "", "P4 P8", "P4 P8", ACCEPT),
+    ("a = t @ t", "", "P8", "P8", "P8"),
+    ("t = t * 2", "", "P8", "P8", "P8"),
+    ("a = os.environ['X']", "", "P7", "P7", "P7"),
+    ("global g", "", "P4", "P4", "P7"),
+    ("a = nl.copy(t)", "", "P8", ACCEPT, ACCEPT),
+    ("def f(i):\n    pass\nnl.fori_loop(0, n, f)", "", "API", ACCEPT, ACCEPT),
+    ("for i in nl.dynamic_range(n):\n    pass", "", ACCEPT, "P9", "API"),
+    ("r = nisa.register_alloc(1)\nwhile r:\n    pass", "", ACCEPT, "P9", "API"),
+    ("nisa.memset(t, 0).depends_on(x)", "", "API", ACCEPT, ACCEPT),
+    ("nisa.memset(t, 0).depends_on(x, kind=nisa.dependency.runtime)", "", "API", "API", ACCEPT),
+    (REDUCE + ")", "", "API", ACCEPT, ACCEPT),
+    (REDUCE + ", None)", "", "API", ACCEPT, ACCEPT),
+    (REDUCE + ", t, reduce_res_negate=True)", "", "API", ACCEPT, ACCEPT),
+    ("nisa.activation(t, nl.exp, t, engine=nisa.engine.scalar)", "", "API", "API", ACCEPT),
+    ("a = nl.tiles(t, tile_shape=(128, 4))[0, 1].data", "", "API", "API", ACCEPT),
+    ("a = nl.tiles(t, (128, 4))", "", "API", "API", "API"),
+    ("a = nisa.scalar_load(t) + 1", "", "API", "API", ACCEPT),
+    ("a = nisa.dependency.never", "", "API", "API", "API"),
+    # A tracer runs what the parser refuses whole, so the check goes on inside.
+    ("f = lambda a: nisa.memset(a)", "", "P4", "P4", "API"),
+    ("a = [nisa.memset(a) for a in x]", "", "API P3", "API P3", "API"),
+    (
+        "C().f()",
+        "class B:\n def f(s):\n  nl.absent()\nclass C(B):\n pass",
+        "API P6",
+        "API P6",
+        "API",
+    ),
+]
+
+
+@pytest.mark.parametrize("case", BY_VERSION, ids=[case[0] for case in BY_VERSION])
+def test_each_version_has_its_own_language_and_api(flagged, case):
+    body, before, *expected = case
+    found = [{rule for rule, _, _ in flagged(body, before, nki)} for nki in ("0.5", "0.6", "0.7")]
+    assert [" ".join(sorted(rules)) or ACCEPT for rules in found] == expected
+
+
+@pytest.mark.parametrize(("body", "before"), ACCEPTED.values(), ids=ACCEPTED)
+def test_the_tracer_takes_what_the_parser_takes(flagged, body, before):
+    assert flagged(body, before, "0.7") == []

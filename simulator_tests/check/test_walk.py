@@ -126,8 +126,16 @@ def test_bad_input_is_one_clear_line(project, capsys, content, place, message):
     assert message in line
 
 
-def test_our_kernels_are_clean():
-    report = check()
+def test_the_version_comes_from_the_flag_or_else_the_environment(project, capsys, monkeypatch):
+    monkeypatch.setenv("NKILIB_NKI_VERSION", "0.7")
+    assert main(["check", "pkg"]) == 0
+    assert "against NKI 0.7: 0 findings" in capsys.readouterr().out
+    assert main(["check", "pkg", "--nki", "0.5"]) == 1
+
+
+@pytest.mark.parametrize("nki", ["0.5", "0.6", "0.7"])
+def test_our_kernels_are_clean(nki):
+    report = check(nki=nki)
     assert "swa_fused_cte" in report.kernels
     assert report.function_count > len(report.kernels)
     assert [str(finding) for finding in report.findings] == []
