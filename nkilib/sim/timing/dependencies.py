@@ -20,7 +20,7 @@ class _Hazards:
     def __init__(self, steps: list[Step], ranges: LiveRanges, chip: Chip) -> None:
         self._previous_owners = previous_owners(ranges, chip.target.sbuf_usable_bytes)
         self._window = chip.reorder_window
-        self._placed = {space: Storage(chip.target.sbuf_bytes) for space in ("sbuf", "psum")}
+        self._placed = {space: Storage() for space in ("sbuf", "psum")}
         self._storages: dict[Buffer, Storage] = {}
         self._last_users: dict[Buffer, list[Step]] = {}
         self._written = {access.buffer for step in steps for access in step.instruction.writes}
@@ -31,7 +31,7 @@ class _Hazards:
             return self._placed[buffer.space].region(access)
         storage = self._storages.get(buffer)
         if storage is None:
-            storage = self._storages[buffer] = Storage(buffer.partition_bytes)
+            storage = self._storages[buffer] = Storage()
         return storage.region(access)
 
     def _users(self, dead: Buffer) -> list[Step]:

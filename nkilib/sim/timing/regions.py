@@ -1,12 +1,15 @@
 """Which accesses to one storage overlap, and who touched each part last."""
 
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
 
 from nkilib.sim.timing.steps import Step
 from nkilib.sim.trace import Access
 
-_PAGES = 256
-_MIN_PAGE_BYTES = 2048
+_FEW = 8  # regions that are quicker to try one by one than to look up
+_NO_PERIOD = 1 << 62  # longer than any buffer
 
 Dims = tuple[tuple[int, int], ...]  # (stride, count)
 
@@ -54,15 +57,62 @@ class Region:
         return True
 
 
+class _Family:
+    """Regions of one shape, sorted by where they start within each period that was asked for."""
+
+    __slots__ = ("_by_phase", "_extent", "_members")
+
+    def __init__(self) -> None:
+        self._members: list[Region] = []
+        self._by_phase: dict[int, list[Region]] = {}
+        self._extent = 0  # the most bytes from a member's start to its stop
+
+    def add(self, region: Region) -> None:
+        self._members.append(region)
+        self._extent = max(self._extent, region.stop - region.start)
+        for period, members in self._by_phase.items():
+            insort(members, region, key=_phase(period))
+
+    def near(self, region: Region) -> list[Region]:
+        """The members that may overlap `region`, by the test in `overlaps` that leaves fewest."""
+        if len(self._members) <= _FEW:
+            return self._members
+        tests = (
+            (_NO_PERIOD, region.stop - region.start, self._extent),
+            *_periods(region.dims, self._members[0].dims),
+        )
+        runs = [
+            self._run(period, region.start - their_width + 1, region.start + our_width)
+            for period, our_width, their_width in tests
+        ]
+        members, run = min(runs, key=lambda found: len(found[1]))
+        return [members[index % len(members)] for index in run]
+
+    def _run(self, period: int, start: int, stop: int) -> tuple[list[Region], range]:
+        """The members by phase, and which of them start in [start, stop). The run may wrap."""
+        key = _phase(period)
+        if period not in self._by_phase:
+            self._by_phase[period] = sorted(self._members, key=key)
+        members = self._by_phase[period]
+        first, last = (
+            byte // period * len(members) + bisect_left(members, byte % period, key=key)
+            for byte in (start, stop)
+        )
+        return members, range(first, last)
+
+
+def _phase(period: int) -> Callable[[Region], int]:
+    return lambda region: region.start % period
+
+
 class Storage:
     """The regions seen so far in one buffer, or in all the placed tiles of one memory."""
 
-    __slots__ = ("_page_bytes", "_pages", "regions")
+    __slots__ = ("_families", "regions")
 
-    def __init__(self, size: int) -> None:
+    def __init__(self) -> None:
         self.regions: dict[tuple[int, int, int, int, Dims], Region] = {}
-        self._page_bytes = max(_MIN_PAGE_BYTES, size // _PAGES)
-        self._pages: dict[int, list[Region]] = {}
+        self._families: dict[Dims, _Family] = defaultdict(_Family)
 
     def region(self, access: Access) -> Region:
         """Return the region of an access, linking a new one to those that it overlaps."""
@@ -79,14 +129,10 @@ class Storage:
         region = self.regions.get(key)
         if region is None:
             region = self.regions[key] = Region(*key)
-            nearby: dict[Region, None] = {}
-            for number in range(start // self._page_bytes, (stop - 1) // self._page_bytes + 1):
-                page = self._pages.setdefault(number, [])
-                if page:
-                    nearby.update(dict.fromkeys(page))
-                page.append(region)
-            for other in nearby:
-                if region.overlaps(other):
-                    region.overlapping.append(other)
-                    other.overlapping.append(region)
+            for family in self._families.values():
+                for other in family.near(region):
+                    if region.overlaps(other):
+                        region.overlapping.append(other)
+                        other.overlapping.append(region)
+            self._families[dims].add(region)
         return region
