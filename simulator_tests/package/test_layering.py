@@ -16,7 +16,7 @@ LAYERS = [
     {"experimental", "_own_kernels"},
     {"_sdk", "launch"},
     {"cache", "linear", "layers", "workload"},
-    {"integrations", "bench", "check", "cli", "__main__"},
+    {"integrations", "bench", "check", "selftest", "cli", "__main__"},
 ]
 # Parts that may import less than their layer allows: nothing of ours but these.
 ONLY = {

@@ -86,6 +86,7 @@ def activation(
         _check_bias(core, operator, bias)
     reduction = _scalar_reduction(core, reduce_cmd, reduce_op, reduce_res, source, ("add",))
     detail = {"op": operator.name, "reduce_cmd": reduction.command}
+    detail["scale"] = "tile" if isinstance(scale, Operand) else "constant"
     reads = (source, bias, scale)
     step = core.issue("activation", "scalar", reduction.writes(result), reads, detail, name)
     values = None

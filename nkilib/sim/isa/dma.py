@@ -126,6 +126,8 @@ def dma_copy(
     valid = None
     if target.index is not None or source.index is not None:
         kinds = [_kind(dst), _kind(src)]
+        detail["offset"] = "vector_offset" if "vector" in kinds else "scalar_offset"
+        detail["oob_mode"] = "skip" if skip else "error"
         if mode == "none" or (mode == "hwdge" and "vector" in kinds):
             raise violation("D2", f"dge_mode.{mode} cannot follow this run-time offset; use swdge")
         if "vector" in kinds and "static" not in kinds:

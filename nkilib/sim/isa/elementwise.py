@@ -164,7 +164,7 @@ def tensor_scalar(
     result, source = in_and_out(core, dst, data, "I7")
     first, a = scalar_stage(core, op0, operand0, source, "operand0", "I7", bitwise=True)
     second, b = None, None
-    detail = {"op0": first.name}
+    detail = {"op0": first.name, "operand0": "tile" if isinstance(a, Operand) else "constant"}
     if op1 is not None:
         second, b = scalar_stage(core, op1, operand1, source, "operand1", "I7", bitwise=True)
         detail["op1"] = second.name

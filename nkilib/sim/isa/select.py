@@ -95,7 +95,8 @@ def affine_select(
     multiplier = checks.integer(channel_multiplier, "channel_multiplier", "I13")
     fill = checks.constant(on_false_value, "on_false_value", "I13")
     compare = _comparison(cmp_op, (*_ORDERINGS, "not_equal"), "I13")
-    step = core.issue("affine_select", "gpsimd", (result,), (source, offset), None, name)
+    detail = {"cmp_op": compare.name}
+    step = core.issue("affine_select", "gpsimd", (result,), (source, offset), detail, name)
     if step.computes:
         keep = compare.function(_affine(pairs, offset, multiplier, result.partitions), 0)
         kept = result.converted(source, source.load_bits())
@@ -144,7 +145,7 @@ def range_select(
     if np.float32(checks.constant(on_false_value, "on_false_value", "I14")) != fill:
         raise violation("I14", f"on_false_value must be float32's minimum, not {on_false_value}")
     reduction = _max_reduction(core, reduce_cmd, reduce_op, reduce_res, source, "I14")
-    detail = {"reduce_cmd": reduction.command}
+    detail = {"comp_op0": first.name, "comp_op1": second.name, "reduce_cmd": reduction.command}
     writes = reduction.writes(result)
     step = core.issue("range_select", "vector", writes, (source, a, b), detail, name)
     values = None

@@ -1,0 +1,108 @@
+"""Small calls that between them take every path through every kernel, and what they execute."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from nkilib._inplace import kernel_function
+from nkilib._own_kernels import linear, swa_fused_cte, swa_fused_tkg
+from nkilib.sim.run import trace_kernel
+from nkilib.sim.trace import Instruction
+from nkilib.targets import Target
+from nkilib.workload import Workload, placeholder_arguments
+from nkilib.workload.stages import stage_calls
+
+Call = tuple[Any, dict[str, Any]]  # a kernel and its keyword arguments
+
+_BARE = Workload(sink=False, qkv_bias=False, op_bias=False, rope_dtype="bf16")
+_RAGGED = Workload(
+    batch=2, tokens=77, hidden=288, q_heads=9, kv_heads=3, window=50, block_size=16, prior=(5, 131)
+)
+_PREFILLS = [
+    Workload(tokens=256, prior=128),
+    replace(_BARE, d_head=128, q_heads=2, kv_heads=1, cache_dtype="e4m3", prior=128),
+    replace(_RAGGED, cache_dtype="e5m2"),
+    replace(_RAGGED, batch=1, prior=131, cache_dtype="e4m3fn", scale_rows=128),
+    Workload(tokens=640, q_heads=2, kv_heads=1, window=0, prior=130, cache_dtype="e4m3"),
+    replace(_BARE, tokens=200, q_heads=2, kv_heads=1, d_head=128, window=700, prior=900),
+    Workload(window=300, block_size=16, prior=6000, q_heads=1, kv_heads=1),
+    Workload(q_heads=2, window=700, prior=700, cache_dtype="e4m3"),
+    replace(_BARE, q_heads=2, d_head=128, block_size=16, prior=100),
+    replace(_BARE, tokens=1, q_heads=6, kv_heads=3, d_head=128, window=50),
+    Workload(q_heads=1, kv_heads=1, window=0, prior=9000),  # several stretches of keys
+    Workload(tokens=16, hidden=8192, q_heads=16),  # weights that do not fit SBUF together
+]
+_STEP = Workload(tokens=1, prior=190, block_size=32)
+_DECODES = [
+    _STEP,
+    replace(_BARE, tokens=1, d_head=128, kv_heads=1, prior=130, cache_dtype="e4m3"),
+    replace(_RAGGED, tokens=3, cache_dtype="e5m2"),
+    replace(_STEP, batch=20, tokens=8, cache_dtype="e4m3fn"),
+    replace(_STEP, tokens=2, q_heads=2, kv_heads=1, window=700, prior=1309, cache_dtype="e4m3"),
+    replace(_STEP, batch=40, q_heads=1, kv_heads=1, window=50, table_width=700, rope_dtype="bf16"),
+    replace(_STEP, q_heads=1, kv_heads=1, rope_dtype="bf16"),
+    replace(_STEP, window=0, prior=9000, block_size=16, cache_dtype="e4m3"),
+]
+_STAGED = [Workload(tokens=640, q_heads=2, kv_heads=1), *_PREFILLS[1:3]]
+
+_FLOATS = (ml_dtypes.bfloat16, np.float16, np.float32)
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+_OUTPUT_FORMATS = ("int8", "uint8", "float8_e4m3", "float8_e4m3fn", "float8_e5m2")
+
+
+def _linear(
+    x: Any, weight: Any, bias: Any = None, tokens: int = 70, features: int = 266, **options: Any
+) -> Call:
+    arguments = {
+        "x": np.zeros((tokens, features), x),
+        "weight": np.zeros((features, features), weight),
+        "bias": None if bias is None else np.zeros((1, features), bias),
+        "layout": "packed",
+    }
+    if np.dtype(weight).itemsize == 1:
+        arguments["weight_scale"] = np.ones((1, features), np.float32)
+    return linear, arguments | options
+
+
+def _linear_calls() -> Iterator[Call]:
+    one = np.ones((1, 1), np.float32)
+    for x in _FLOATS:
+        for weight in _FLOATS:
+            for layout in ("out_in", "in_out"):
+                yield _linear(x, weight, weight if layout == "in_out" else None, layout=layout)
+        for codes in (np.int8, np.uint8, ml_dtypes.float8_e5m2):
+            yield _linear(x, codes)
+            yield _linear(x, codes, x, tokens=1)
+        for codes in (np.uint8, ml_dtypes.float8_e5m2):
+            yield _linear(x, codes, input_scale=one)
+        for activation in _ACTIVATIONS:
+            yield _linear(x, x, activation=activation)
+            yield _linear(x, x, x, activation=activation)
+    yield _linear(*_FLOATS[:1] * 2, tokens=1100, features=1100)
+    for name in _OUTPUT_FORMATS:
+        yield _linear(np.uint8, np.uint8, input_scale=one, output_scale=one, output_format=name)
+        yield _linear(*_FLOATS[:1] * 3, output_scale=one, output_format=name)
+
+
+def calls() -> Iterator[Call]:
+    for workload in _PREFILLS:
+        yield swa_fused_cte, placeholder_arguments(workload)
+    for workload in _DECODES:
+        yield swa_fused_tkg, placeholder_arguments(workload)
+    for workload in _STAGED:
+        yield from stage_calls(placeholder_arguments(workload))
+    yield from _linear_calls()
+
+
+def instructions(target: Target) -> Iterator[tuple[str, Instruction]]:
+    """Each instruction of the calls, traced on our simulator, with the name of its kernel."""
+    for kernel, arguments in calls():
+        name = kernel_function(kernel).__name__
+        for cores in range(1, target.max_cores + 1):
+            _, trace = trace_kernel(kernel[cores], (), arguments, target=target, compute=False)
+            for core in trace.cores:
+                for instruction in core:
+                    yield name, instruction
