@@ -18,12 +18,12 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.folding import fold_scores, unfold
+from nkilib.kernels.formats import inverse_of
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
 from nkilib.kernels.masks import evict_scores
 from nkilib.kernels.moves import (
     Transpose,
-    repeat,
     scalar_copy,
     tensor_transpose,
     transpose_part,
@@ -95,7 +95,8 @@ class Unit(nl.NKIObject):
     sums: Any = None  # SBUF [rows, heads]
     probabilities: Any = None  # SBUF [rows, heads * keys + _SPARE] bf16, not normalised
     transposed: Any = None  # SBUF [128 (key), heads * tiles of values, rows]
-    weighted: Any = None  # PSUM [rows, heads, d]
+    inverse: Any = None  # in a last block, SBUF [rows, heads]: of the state's total
+    weighted: Any = None  # per head, PSUM [rows, d]
 
 
 def negated_sinks(sinks: Any, rows: int, heads: int) -> nl.NkiTensor:
@@ -118,14 +119,13 @@ def _key_count(block: Block) -> int:
 def multiply_keys(dst: nl.NkiTensor, queries: nl.NkiTensor, first: int, keys: nl.NkiTensor) -> None:
     """Scores into PSUM, from queries [d, rows] that start at partition `first`."""
     if queries.shape[0] == TILE:
-        nisa.nc_matmul(dst=dst, stationary=queries, moving=keys, accumulate=False)
+        nisa.nc_matmul(dst=dst, stationary=queries, moving=keys)
         return
     # Neighbouring heads take different halves of the array, and run at the same time.
     nisa.nc_matmul(
         dst=dst,
         stationary=queries,
         moving=keys[first : first + _HALF],
-        accumulate=False,
         tile_position=(first, 0),
         tile_size=(_HALF, TILE),
     )
@@ -282,50 +282,41 @@ def _transpose_striped(unit: Unit, tile: int) -> None:
         column += keys
 
 
-def _weigh(unit: Unit, _: int) -> None:
+def _update_total(unit: Unit, _: int) -> None:
     state = unit.state
-    values = unit.block.values
-    rows, heads, d_head = state.output.shape
-    sums = psum((rows, heads, d_head))
-    for head in range(heads):
-        for tile in range(len(values)):
-            weights = unit.transposed[: values[tile].shape[0], head * len(values) + tile, :]
-            nisa.nc_matmul(
-                dst=sums[:, head, :], stationary=weights, moving=values[tile], accumulate=tile > 0
-            )
-    unit.weighted = sums
-
-
-def _accumulate(unit: Unit, _: int) -> None:
-    state = unit.state
-    sums = unit.weighted
+    unit.weighted = []
     if unit.is_first:
         state.total = unit.sums
-        state.weighted = sums
         if not unit.is_last:
-            state.weighted = sbuf(sums.shape, nl.float32)
-            scalar_copy(state.weighted, sums)
+            state.weighted = sbuf(state.output.shape, nl.float32)
     else:
-        for head in range(sums.shape[1]):
-            decay = unit.decay[:, head : head + 1]
-            _decay_and_add(state.total[:, head : head + 1], decay, unit.sums[:, head : head + 1])
-            _decay_and_add(state.weighted[:, head, :], decay, sums[:, head, :])
+        for head in range(len(state.queries)):
+            own = slice(head, head + 1)
+            _decay_and_add(state.total[:, own], unit.decay[:, own], unit.sums[:, own])
     if unit.is_last:
-        _normalise(unit)
+        unit.inverse = inverse_of(state.total)
 
 
-def _normalise(unit: Unit) -> None:
+def _weigh(unit: Unit, head: int) -> None:
+    values = unit.block.values
+    rows, _, d_head = unit.state.output.shape
+    sums = psum((rows, d_head))
+    for tile in range(len(values)):
+        weights = unit.transposed[: values[tile].shape[0], head * len(values) + tile, :]
+        nisa.nc_matmul(dst=sums, stationary=weights, moving=values[tile])
+    unit.weighted.append(sums)
+
+
+def _accumulate(unit: Unit, head: int) -> None:
     state = unit.state
-    _, heads, d_head = state.output.shape
-    inverse = sbuf(state.total.shape, nl.float32)
-    nisa.reciprocal(dst=inverse, data=state.total)
-    if unit.block.fold == None:
-        factors = repeat(inverse, 2, d_head)
-        nisa.tensor_tensor(dst=state.output, data1=state.weighted, data2=factors, op=nl.multiply)
-        return
-    for head in range(heads):  # folding leaves the Scalar engine the more idle one
-        factor = inverse[:, head : head + 1]
-        scalar_copy(state.output[:, head, :], state.weighted[:, head, :], factor)
+    sums = unit.weighted[head]
+    if not unit.is_first:
+        _decay_and_add(state.weighted[:, head, :], unit.decay[:, head : head + 1], sums)
+        sums = state.weighted[:, head, :]
+    elif not unit.is_last:
+        scalar_copy(state.weighted[:, head, :], sums)
+    if unit.is_last:
+        scalar_copy(state.output[:, head, :], sums, unit.inverse[:, head : head + 1])
 
 
 def _decay_and_add(running: nl.NkiTensor, decay: nl.NkiTensor, term: nl.NkiTensor) -> None:
@@ -357,9 +348,14 @@ def _transpose_tasks(unit: Unit) -> list[Task]:
 
 def _weigh_tasks(unit: Unit) -> list[Task]:
     """Spaced so that no engine waits: the matmuls take longer the more keys there are."""
-    unfolding = _steps(_unfold, unit, 0 if unit.block.fold == None else 1)
-    weighing: list[Task] = [pause(4), (1, _weigh, unit, 0), pause(len(unit.block.values) // 4)]
-    return unfolding + weighing + [(1, _accumulate, unit, 0), pause(2)]
+    heads = len(unit.state.queries)
+    tasks = _steps(_unfold, unit, 0 if unit.block.fold == None else 1)
+    tasks.extend([(1, _update_total, unit, 0), pause(3), (1, _weigh, unit, 0)])
+    for head in range(heads):
+        if head + 1 < heads:
+            tasks.append((1, _weigh, unit, head + 1))
+        tasks.extend([pause(len(unit.block.values) // 4), (1, _accumulate, unit, head)])
+    return tasks + [pause(2)]
 
 
 @dataclass

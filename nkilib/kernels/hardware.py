@@ -44,8 +44,21 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 def sbuf(shape: tuple[int, ...], dtype: Any) -> nl.NkiTensor:
-    return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
+    """A tile at partition 0. The compiler could put a half-height one anywhere (rule R8)."""
+    if shape[0] > TILE // 2:
+        return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
+    return nl.ndarray((TILE,) + tuple(shape[1:]), dtype=dtype, buffer=nl.sbuf)[: shape[0]]
 
 
-def psum(shape: tuple[int, ...]) -> nl.NkiTensor:
-    return nl.ndarray(shape, dtype=nl.float32, buffer=nl.psum)
+def psum(shape: tuple[int, ...], dtype: Any = nl.float32) -> nl.NkiTensor:
+    """A tile in whole banks of its own.
+
+    It holds one accumulation group, or the results of single matmuls, and is not reused (rule R1).
+    """
+    size = 1
+    for count in shape[1:]:
+        size *= count
+    per_bank = 2 * BANK if dtype in (nl.bfloat16, nl.float16) else BANK
+    banks = nl.ndarray((TILE, ceil_div(size, per_bank) * per_bank), dtype=dtype, buffer=nl.psum)
+    tile = banks[: shape[0], :size]
+    return tile if len(shape) == 2 else tile.reshape_dim(1, tuple(shape[1:]))

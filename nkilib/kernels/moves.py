@@ -6,7 +6,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_index, is_gen2, sbuf
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_index, is_gen2, psum, sbuf
 from nkilib.kernels.tasks import Task
 
 
@@ -60,7 +60,7 @@ def transposed_in_psum(sources: list[nl.NkiTensor]) -> nl.NkiTensor:
     rows, width = first.shape
     dtype = nl.float32 if is_gen2() else first.dtype
     # An even pitch keeps 16-bit results on the 4-byte boundaries that PSUM needs.
-    bank = nl.ndarray((width, len(sources), rows + rows % 2), dtype=dtype, buffer=nl.psum)
+    bank = psum((width, len(sources), rows + rows % 2), dtype)
     for index in range(len(sources)):
         nisa.nc_transpose(dst=bank[:, index, :rows], data=sources[index], engine=nisa.engine.tensor)
     return bank[:, :, :rows]

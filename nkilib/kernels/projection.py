@@ -174,7 +174,7 @@ def accumulate(product: Product, index: int) -> None:
         product.sums = psum(product.result.shape)
     moving = slices[index][:, product.start : product.stop]
     stationary = product.inputs[: moving.shape[0], index, :]
-    nisa.nc_matmul(dst=product.sums, stationary=stationary, moving=moving, accumulate=index > 0)
+    nisa.nc_matmul(dst=product.sums, stationary=stationary, moving=moving)
     if index == len(slices) - 1:
         _finish(product)
 
@@ -228,7 +228,6 @@ def add_terms(terms: Terms, _: int) -> None:
             dst=product.sums,
             stationary=terms.inputs[:, index : index + 2, :],
             moving=terms.weights[:, index : index + 2, :],
-            accumulate=index > 0 or not terms.is_first,
             perf_mode=nisa.matmul_perf_mode.double_row,
         )
     for index in range(paired, count):
@@ -236,7 +235,6 @@ def add_terms(terms: Terms, _: int) -> None:
             dst=product.sums,
             stationary=terms.inputs[:, index, :],
             moving=terms.weights[:, index, :],
-            accumulate=index > 0 or not terms.is_first,
         )
     if terms.is_last:
         _finish(product)

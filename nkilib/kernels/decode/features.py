@@ -60,17 +60,15 @@ class Panel(nl.NKIObject):
 def _add_piece(panel: Panel, piece: int) -> None:
     width, tiles, tokens = panel.sums.shape
     terms = panel.terms[piece]
-    for first in range(0, tiles, BANK // tokens):
-        stop = min(tiles, first + BANK // tokens)
+    # Only the results of single matmuls may share a bank (rule R1).
+    step = BANK // tokens if len(terms) == 1 else 1
+    for first in range(0, tiles, step):
+        stop = min(tiles, first + step)
         bank = psum((width, stop - first, tokens))
         for tile in range(first, stop):
-            for index in range(len(terms)):
-                nisa.nc_matmul(
-                    dst=bank[:, tile - first, :],
-                    stationary=terms[index][0][:, tile * width : (tile + 1) * width],
-                    moving=terms[index][1],
-                    accumulate=index > 0,
-                )
+            for term in terms:
+                weights = term[0][:, tile * width : (tile + 1) * width]
+                nisa.nc_matmul(dst=bank[:, tile - first, :], stationary=weights, moving=term[1])
         sums = panel.sums[:, first:stop, :]
         if piece == 0:
             scalar_copy(sums, bank)

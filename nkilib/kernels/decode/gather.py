@@ -117,9 +117,7 @@ def _transposed_codes(dst: nl.NkiTensor, codes: nl.NkiTensor, identity: nl.NkiTe
         bank = psum((depth, stop - first, count))
         for token in range(first, stop):
             lane = codes[:, token // 2, token % 2 :: 2]
-            nisa.nc_matmul(
-                bank[:, token - first, :], lane, identity[:count, :count], accumulate=False
-            )
+            nisa.nc_matmul(bank[:, token - first, :], lane, identity[:count, :count])
         scalar_copy(dst[:, first:stop, :], bank)
 
 
@@ -151,7 +149,7 @@ def clean(group: Group, owners: nl.NkiTensor) -> None:
     if first != None:
         live = combine(tokens, nl.greater_equal, _column(group, first), nl.multiply, live, nl.uint8)
     # An operand in PSUM doubles the Vector engine's rate.
-    masks = nl.ndarray((group.count, live.shape[1] // _WORD_BYTES), dtype=nl.int32, buffer=nl.psum)
+    masks = psum((group.count, live.shape[1] // _WORD_BYTES), nl.int32)
     nisa.tensor_copy(dst=masks, src=live.view(nl.int32), engine=nisa.engine.vector)
     value_mask = masks[:, : group.run]
     key_mask = masks[:, group.run :] if group.cache.is_packed else value_mask

@@ -201,10 +201,10 @@ def _exponentiate(strip: Strip, first: int) -> None:
     moving = queries.shifted[:, strip.first : strip.first + strip.count, :].flatten_dims(1, 2)
     for tile in range(first, stop):
         dst = sums[:, tile - first, :]
-        nisa.nc_matmul(dst, stretch.keys[:, tile, :], moving, accumulate=False)
+        nisa.nc_matmul(dst, stretch.keys[:, tile, :], moving)
         if sequence.shape.d_head == TILE:
             shift = queries.shift[:, strip.first : strip.first + strip.count, :].flatten_dims(1, 2)
-            nisa.nc_matmul(dst, sequence.history.ones, shift, accumulate=True)
+            nisa.nc_matmul(dst, sequence.history.ones, shift)
     result = sbuf(sums.shape, nl.bfloat16)
     nisa.activation(dst=result, op=nl.exp, data=sums, scale=sequence.shape.scale)
     for tile in range(first, stop):
@@ -216,20 +216,18 @@ def _weigh(strip: Strip, _: int) -> None:
     stretch = strip.stretch
     queries = stretch.queries
     _, tiles, width = stretch.values.shape
-    sums = psum((TILE, strip.count, 2 * (width - 1)))[:, :, :width]  # no head straddles a bank
-    for head in range(strip.count):
-        for tile in range(tiles):
-            weights = strip.probabilities[tile][:, head * TILE : (head + 1) * TILE]
-            nisa.nc_matmul(
-                sums[:, head, :], weights, stretch.values[:, tile, :], accumulate=tile > 0
-            )
     if stretch.is_first and strip.first == 0:
         queries.weighted = sbuf((TILE, queries.count, width), nl.float32)
-    running = queries.weighted[:, strip.first : strip.first + strip.count, :]
-    if stretch.is_first:
-        scalar_copy(running, sums)
-    else:
-        nisa.tensor_tensor(dst=running, data1=sums, data2=running, op=nl.add)
+    for head in range(strip.count):
+        sums = psum((TILE, width))
+        for tile in range(tiles):
+            weights = strip.probabilities[tile][:, head * TILE : (head + 1) * TILE]
+            nisa.nc_matmul(sums, weights, stretch.values[:, tile, :])
+        running = queries.weighted[:, strip.first + head, :]
+        if stretch.is_first:
+            scalar_copy(running, sums)
+        else:
+            nisa.tensor_tensor(dst=running, data1=sums, data2=running, op=nl.add)
 
 
 def _invert_totals(queries: Queries, _: int) -> None:
