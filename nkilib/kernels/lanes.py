@@ -7,6 +7,8 @@ import nki.language as nl
 
 from nkilib.kernels.hardware import sbuf
 
+QUOTIENT_SHORTFALL = 2
+
 
 def ramp(rows: int, columns: int, start: int, per_row: int, per_column: int) -> nl.NkiTensor:
     """[rows, columns] holding start + row * per_row + column * per_column."""
@@ -61,6 +63,26 @@ def quotient(tile: nl.NkiTensor, divisor: int) -> nl.NkiTensor:
     return apply(tile, nl.multiply, 1.0 / divisor, nl.add, 0.5 / divisor - 0.5, nl.int32)
 
 
+def shifted_quotient(tile: nl.NkiTensor, divisor: int) -> nl.NkiTensor:
+    """tile // divisor as int32 by integer shifts, as a `scalar_offset` must be made (rule R3).
+
+    The tile is int32, from 0 to 2^20. A divisor that is no power of two must be a multiple of 128,
+    and the result may then be up to `QUOTIENT_SHORTFALL` too small.
+    """
+    shift = 0
+    while divisor % 2 == 0:
+        divisor = divisor // 2
+        shift += 1
+    tile = apply(tile, nl.right_shift, shift, dtype=nl.int32)
+    if divisor == 1:
+        return tile
+    shift = 11  # with 13 bits of dividend, the product stays exact in fp32
+    while 2 ** (shift - 10) < divisor:
+        shift += 1
+    scaled = apply(tile, nl.multiply, float(2**shift // divisor), dtype=nl.int32)
+    return apply(scaled, nl.right_shift, shift, dtype=nl.int32)
+
+
 def remainder(tile: nl.NkiTensor, quotients: nl.NkiTensor, divisor: int) -> nl.NkiTensor:
     return combine(quotients, nl.multiply, -float(divisor), nl.add, tile)
 
@@ -70,5 +92,6 @@ def pick(choices: nl.NkiTensor, indices: nl.NkiTensor) -> nl.NkiTensor:
     last = float(choices.shape[1] - 1)
     clamped = apply(indices, nl.maximum, 0.0, nl.minimum, last, nl.uint32)
     result = sbuf(indices.shape, choices.dtype)
+    nisa.memset(dst=result, value=0, engine=nisa.engine.vector)  # rule R4
     nisa.nc_n_gather(dst=result, data=choices, indices=clamped)
     return result

@@ -8,7 +8,15 @@ import nki.language as nl
 
 from nkilib.kernels.cache import Cache
 from nkilib.kernels.hardware import TILE, ceil_div, sbuf
-from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp
+from nkilib.kernels.lanes import (
+    QUOTIENT_SHORTFALL,
+    apply,
+    combine,
+    pick,
+    quotient,
+    ramp,
+    shifted_quotient,
+)
 from nkilib.kernels.moves import converted, load_broadcast
 
 _ENTRIES_AHEAD = 320  # loaded at once, so that one DMA serves a whole call of usual length
@@ -45,19 +53,21 @@ def cover(table: Table, start: int, stop: int) -> None:
         table.first == None or (table.start <= start and stop <= table.stop)
     ):
         return
+    spare = 1 + QUOTIENT_SHORTFALL  # entries that may lie before `start`
     if width <= _ENTRIES_AHEAD:
         count = width
     else:
         ahead = min(ceil_div(table.horizon - start, cache.block_size) + 2, _ENTRIES_AHEAD)
-        count = min(width, max(ceil_div(stop - start, cache.block_size), ahead) + 1)
+        count = min(width, max(ceil_div(stop - start, cache.block_size), ahead) + spare)
     if count == width:
         table.entries = load_broadcast(cache.tables, table.sequence * width, width, TILE)
         table.first = None
         return
     table.start = start
-    table.stop = start + (count - 1) * cache.block_size
-    first = quotient(apply(table.origin, nl.add, float(start)), cache.block_size)
-    table.first = apply(first, nl.maximum, 0.0, nl.minimum, float(width - count))
+    table.stop = start + (count - spare) * cache.block_size
+    position = apply(table.origin, nl.add, float(start), nl.maximum, 0.0, nl.int32)
+    first = shifted_quotient(position, cache.block_size)
+    table.first = apply(first, nl.minimum, float(width - count))
     source = cache.tables.ap(
         [[0, TILE], [1, count]],
         offset=table.sequence * width,
