@@ -65,6 +65,7 @@ class Block(nl.NKIObject):
     values: list[nl.NkiTensor]  # SBUF [<= 128 (key), d]
     stripes: Any = None  # list[Stripe]; None if every tile of values is 128 consecutive keys
     fold: Any = None  # a Fold: the only chunk has two tiles of keys, but the width of one
+    identity: Any = None  # for transposing stripes; see `transposed_in_psum`
 
 
 @dataclass
@@ -117,8 +118,11 @@ def _key_count(block: Block) -> int:
 
 
 def multiply_keys(dst: nl.NkiTensor, queries: nl.NkiTensor, first: int, keys: nl.NkiTensor) -> None:
-    """Scores into PSUM, from queries [d, rows] that start at partition `first`."""
-    if queries.shape[0] == TILE:
+    """Scores into PSUM, from queries [d, rows] that start at partition `first`.
+
+    Keys of twice their depth are there in both halves of the array. That needs 128 rows (rule R10).
+    """
+    if queries.shape[0] == keys.shape[0]:
         nisa.nc_matmul(dst=dst, stationary=queries, moving=keys)
         return
     # Neighbouring heads take different halves of the array, and run at the same time.
@@ -277,7 +281,8 @@ def _transpose_striped(unit: Unit, tile: int) -> None:
             sources = []
             for index in range(tile, stop):
                 sources.append(scores[:, :, index - first_tile])
-            tensor_transpose(unit.transposed[: stripe.partitions, tile:stop, :], sources)
+            dst = unit.transposed[: stripe.partitions, tile:stop, :]
+            tensor_transpose(dst, sources, 1.0, unit.block.identity)
         first_tile += stripe.run
         column += keys
 

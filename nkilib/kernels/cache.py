@@ -11,7 +11,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.formats import inverse_of
+from nkilib.kernels.formats import inverse_of, matmul_dtype
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, sbuf
 from nkilib.kernels.moves import load_broadcast
@@ -30,6 +30,7 @@ class Cache(nl.NKIObject):
     block_size: int
     d_head: int
     is_packed: bool
+    dtype: Any  # of the tiles that hold its elements: never e4m3fn before trn3 (rule R9)
     # SBUF fp32, the same in all 128 partitions. Kernels load them where they delay nothing.
     priors: nl.NkiTensor  # [128, 1 or batch]
     has_priors: bool = False
@@ -54,7 +55,8 @@ def describe_cache(
     values = v_cache.reshape((rows, d_head))
     return Cache(
         k_cache, v_cache, keys, values, block_tables, prior_tokens, (k_scale, v_scale),
-        kv_heads, block_size, d_head, is_packed, sbuf((TILE, prior_tokens.shape[0]), nl.float32),
+        kv_heads, block_size, d_head, is_packed, matmul_dtype(v_cache.dtype),
+        sbuf((TILE, prior_tokens.shape[0]), nl.float32),
     )  # fmt: skip
 
 

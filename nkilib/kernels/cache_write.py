@@ -63,7 +63,7 @@ def begin_write(write: Write) -> None:
     if not write.cache.is_packed:
         return
     tokens, heads, d_head = write.keys.shape
-    write.pairs = sbuf((tokens, heads, 2 * d_head), write.cache.keys.dtype)
+    write.pairs = sbuf((tokens, heads, 2 * d_head), write.cache.dtype)
     if write.has_neighbours:
         write.shifted = sbuf(write.keys.shape, nl.bfloat16)
         first = write.keys[:1, :, :] if write.key_before == None else write.key_before
@@ -109,7 +109,7 @@ def finish_write(write: Write) -> None:
     if cache.is_packed:
         _pack_keys(write)
         keys = write.pairs
-        values = sbuf(write.values.shape, cache.values.dtype)
+        values = sbuf(write.values.shape, cache.dtype)
         _quantize(values, write.values, cache.v_inverse)
     # K and V take turns, since each scatter waits for the last one into its tensor.
     for head in range(write.heads.kv_count):

@@ -7,7 +7,10 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_index, is_gen2, psum, sbuf
+from nkilib.kernels.lanes import apply, ramp
 from nkilib.kernels.tasks import Task
+
+_NARROWEST_TRANSPOSE = 64
 
 
 def repeat(tile: nl.NkiTensor, dim: int, count: int) -> nl.NkiTensor:
@@ -54,28 +57,42 @@ def from_other_core(tile: nl.NkiTensor) -> nl.NkiTensor:
     return received
 
 
-def transposed_in_psum(sources: list[nl.NkiTensor]) -> nl.NkiTensor:
-    """Transpose like [rows, width] tiles into one PSUM bank, as [width, len(sources), rows]."""
+def identity_matrix(size: int, dtype: Any) -> nl.NkiTensor:
+    return apply(ramp(size, size, 0, 1, -1), nl.equal, 0.0, dtype=dtype)
+
+
+def transposed_in_psum(sources: list[nl.NkiTensor], identity: Any = None) -> nl.NkiTensor:
+    """Transpose like [rows, width] tiles into one PSUM bank, as [width, len(sources), rows].
+
+    On trn1 narrow tiles are multiplied by an identity matrix (rule R11). Pass one to reuse it.
+    """
     first = sources[0]
     rows, width = first.shape
+    if is_gen2() and width < _NARROWEST_TRANSPOSE and identity == None:
+        identity = identity_matrix(rows, first.dtype)
     dtype = nl.float32 if is_gen2() else first.dtype
     # An even pitch keeps 16-bit results on the 4-byte boundaries that PSUM needs.
-    bank = psum((width, len(sources), rows + rows % 2), dtype)
+    bank = psum((width, len(sources), rows + rows % 2), dtype)[:, :, :rows]
     for index in range(len(sources)):
-        nisa.nc_transpose(dst=bank[:, index, :rows], data=sources[index], engine=nisa.engine.tensor)
-    return bank[:, :, :rows]
+        if identity == None:
+            nisa.nc_transpose(dst=bank[:, index, :], data=sources[index], engine=nisa.engine.tensor)
+        else:
+            nisa.nc_matmul(bank[:, index, :], sources[index], identity[:rows, :rows])
+    return bank
 
 
 def transposes_per_bank(rows: int) -> int:
     return BANK // (rows + rows % 2)
 
 
-def tensor_transpose(dst: nl.NkiTensor, sources: list[nl.NkiTensor], scale: Any = 1.0) -> None:
+def tensor_transpose(
+    dst: nl.NkiTensor, sources: list[nl.NkiTensor], scale: Any = 1.0, identity: Any = None
+) -> None:
     """dst[:, i, :] = sources[i].T * scale, through the Tensor and Scalar engines."""
     step = transposes_per_bank(sources[0].shape[0])
     for first in range(0, len(sources), step):
         stop = min(first + step, len(sources))
-        scalar_copy(dst[:, first:stop, :], transposed_in_psum(sources[first:stop]), scale)
+        scalar_copy(dst[:, first:stop, :], transposed_in_psum(sources[first:stop], identity), scale)
 
 
 @dataclass

@@ -34,9 +34,9 @@ from nkilib.kernels.decode.halves import floor_peak, merged_with_other_core
 from nkilib.kernels.decode.plan import GATHERS_AHEAD, DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, group_size
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, is_gen2, sbuf
-from nkilib.kernels.lanes import apply, ramp
+from nkilib.kernels.lanes import apply
 from nkilib.kernels.masks import Mask, column_numbers, make_mask, part_of
-from nkilib.kernels.moves import engine_copy, tensor_transpose, transposed_in_psum
+from nkilib.kernels.moves import engine_copy, identity_matrix, tensor_transpose, transposed_in_psum
 from nkilib.kernels.tasks import run
 
 _GROUPS_PER_LOOKUP = 32
@@ -80,7 +80,7 @@ class Attention(nl.NKIObject):
     runs: Any = None  # the last one finished
     columns: Any = None  # the groups that the latest covers
     byte_tokens: Any = None
-    identity: Any = None  # for packed keys on trn1
+    identity: Any = None  # on trn1, for narrow transposes and packed keys
     numbers: Any = None  # for masks
 
 
@@ -130,11 +130,11 @@ def begin_look_ups(attention: Attention) -> None:
     """Start on all that the first visits need to know."""
     cohorts = attention.cohorts
     plan = cohorts.plan
+    if is_gen2():
+        attention.identity = identity_matrix(TILE, nl.bfloat16)
     if plan.runs > 0:
         _begin_look_up(attention, _column(attention, attention.visits[0]))
         attention.byte_tokens = byte_tokens(cohorts.cache, plan.run)
-        if is_gen2() and cohorts.cache.is_packed:
-            attention.identity = apply(ramp(TILE, TILE, 0, 1, -1), nl.equal, 0.0, dtype=nl.bfloat16)
     widest = plan.cohort_sequences * max(plan.group_runs * plan.run, cohorts.shape.tokens)
     attention.numbers = column_numbers(widest)
     find_bounds(cohorts, attention.sink != None)
@@ -191,6 +191,7 @@ def _prepare(attention: Attention, index: int) -> None:
     count = visit.stop - (visit.start - visit.start % cohorts.shape.tokens)
     if visit.index == 0 and count > 1:
         visit.new_mask = _mask(attention, visit, cohorts.first_new, cohorts.last_new, 0, count)
+    visit.block.identity = attention.identity
     group = visit.group
     if group == None:
         return
@@ -218,9 +219,10 @@ def prepare_first_visit(attention: Attention) -> None:
     _prepare(attention, 0)
 
 
-def _scaled_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scales: Any, on_vector: bool) -> None:
-    """Copy by either engine, so that a run of small copies takes half as long."""
-    engine_copy(dst, src, 1.0 if scales == None else scales[: src.shape[0], :], on_vector)
+def _scaled_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scales: Any, first: int, run: int) -> None:
+    """Copy from partition `first` on. The runs take turns at two engines, to halve the time."""
+    scale = 1.0 if scales == None else scales[first : first + src.shape[0], :]
+    engine_copy(dst, src, scale, run == 0)
 
 
 def _arrange_pack(attention: Attention, pack: Pack) -> None:
@@ -237,7 +239,8 @@ def _arrange_pack(attention: Attention, pack: Pack) -> None:
     for head in range(count):
         for heads in head_runs(own, d_head, pack.heads.first_q + head * group, group):
             dst = queries[head * d_head : (head + 1) * d_head, :, head, heads[1] :: TILE // d_head]
-            _scaled_copy(dst, heads[0], cache.k_scale, heads[1] == 0)
+            first = (pack.heads.first_q + head * group + heads[1]) * d_head % TILE
+            _scaled_copy(dst, heads[0], cache.k_scale, first, heads[1])
     pack.queries = queries.flatten_dims(1, 3)
     pack.keys = stacked_heads(features, shape.q_heads + pack.heads.first_kv, count)
     pack.values = stacked_heads(
@@ -260,7 +263,7 @@ def _add_new_tokens(attention: Attention, visit: Visit) -> None:
     visit.block.chunks.append(Chunk([pack.keys[:, start:stop]], count, visit.new_mask))
     values = sbuf((count, 1, pack.keys.shape[0]), nl.bfloat16)
     scale = cache.v_inverse[:count, :] if cache.is_packed else 1.0
-    tensor_transpose(values, [pack.values[:, start:stop]], scale)
+    tensor_transpose(values, [pack.values[:, start:stop]], scale, attention.identity)
     visit.block.stripes.append(Stripe(count, 1))
     visit.block.values.append(values[:, 0, :])
 
@@ -300,7 +303,7 @@ def _place_result(attention: Attention, visit: Visit) -> None:
     for head in range(heads.kv_count):
         for places in head_runs(output, d_head, heads.first_q + head * group, group):
             src = result[head * d_head : (head + 1) * d_head, :, head, places[1] :: TILE // d_head]
-            _scaled_copy(places[0], src, attention.cohorts.cache.v_scale, places[1] == 0)
+            _scaled_copy(places[0], src, attention.cohorts.cache.v_scale, head * d_head, places[1])
 
 
 def attend(attention: Attention) -> None:

@@ -12,7 +12,6 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.cache import Cache, rows_at
-from nkilib.kernels.formats import matmul_dtype
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import BANK, TILE, is_gen2, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
@@ -66,7 +65,7 @@ def _column(group: Group, tile: nl.NkiTensor) -> nl.NkiTensor:
 
 def _gather(group: Group, plane: nl.NkiTensor, indices: nl.NkiTensor) -> nl.NkiTensor:
     elements = group.run * group.cache.d_head
-    tile = sbuf((group.count, group.heads.kv_count, elements), plane.dtype)
+    tile = sbuf((group.count, group.heads.kv_count, elements), group.cache.dtype)
     rows = elements // plane.shape[1]
     nisa.dma_copy(
         dst=tile, src=rows_at(group.cache, plane, _column(group, indices), group.heads, rows)
@@ -124,7 +123,7 @@ def _transposed_codes(dst: nl.NkiTensor, codes: nl.NkiTensor, identity: nl.NkiTe
 def transposed_keys(group: Group, identity: Any) -> nl.NkiTensor:
     """Cleaned keys as [KV heads * d, runs, ...], in the order of their positions."""
     words = group.raw_keys
-    dtype = matmul_dtype(group.cache.keys.dtype)
+    dtype = group.cache.dtype
     is_packed = group.cache.is_packed
     if is_packed and not is_gen2():
         return _transposed_pairs(words.view(nl.bfloat16), dtype)
@@ -154,4 +153,4 @@ def clean(group: Group, owners: nl.NkiTensor) -> None:
     value_mask = masks[:, : group.run]
     key_mask = masks[:, group.run :] if group.cache.is_packed else value_mask
     group.raw_keys = _cleaned(group.raw_keys, key_mask)
-    group.values = _cleaned(group.raw_values, value_mask).view(matmul_dtype(group.raw_values.dtype))
+    group.values = _cleaned(group.raw_values, value_mask).view(group.cache.dtype)

@@ -31,7 +31,7 @@ class Read(nl.NKIObject):
 
 
 def _gather(cache: Cache, plane: nl.NkiTensor, indices: nl.NkiTensor, heads: Heads) -> nl.NkiTensor:
-    tile = sbuf((TILE, heads.kv_count, plane.shape[1]), plane.dtype)
+    tile = sbuf((TILE, heads.kv_count, plane.shape[1]), cache.dtype)
     nisa.memset(dst=tile.view(nl.int32), value=0, engine=nisa.engine.vector)
     source = rows_at(cache, plane, indices, heads, 1)
     nisa.dma_copy(dst=tile, src=source, oob_mode=nisa.oob_mode.skip)
