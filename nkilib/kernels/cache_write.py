@@ -14,7 +14,7 @@ from nkilib.kernels.cache import Cache, rows_at
 from nkilib.kernels.formats import largest_code, quantize
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, sbuf
-from nkilib.kernels.moves import spread
+from nkilib.kernels.moves import copy_rows
 from nkilib.kernels.slots import (
     TILES_PER_LOOKUP,
     Slots,
@@ -78,8 +78,7 @@ def begin_write(write: Write) -> None:
 
 
 def _merge(write: Write, lane: nl.NkiTensor, codes: nl.NkiTensor, flags: nl.NkiTensor) -> None:
-    predicate = spread(_column(write, flags), codes.shape[1], codes.shape[2])
-    nisa.tensor_copy_predicated(dst=lane, src=codes.view(nl.uint8), predicate=predicate)
+    copy_rows(lane, codes.view(nl.uint8), _column(write, flags))
 
 
 def _pack_keys(write: Write) -> None:

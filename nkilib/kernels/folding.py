@@ -19,14 +19,14 @@ from nkilib.kernels.moves import repeat, scalar_copy
 class Fold(nl.NKIObject):
     """1 where the key belongs to the query's own tile."""
 
-    by_query: nl.NkiTensor  # SBUF [128 (query), 128 (key)] uint8
+    by_query: nl.NkiTensor  # SBUF [128 (query), 2, 2, 128 (key)] uint8, for four heads (rule R14)
     by_key: nl.NkiTensor  # SBUF [128 (key), 128 (query)] bf16
 
 
 def make_fold() -> Fold:
     row_less_column = ramp(TILE, TILE, 0, 1, -1)
     return Fold(
-        apply(row_less_column, nl.greater_equal, 0.0, dtype=nl.uint8),
+        apply(repeat(repeat(row_less_column, 1, 2), 1, 2), nl.greater_equal, 0.0, dtype=nl.uint8),
         apply(row_less_column, nl.less_equal, 0.0, dtype=nl.bfloat16),
     )
 
@@ -34,7 +34,7 @@ def make_fold() -> Fold:
 def fold_scores(dst: nl.NkiTensor, sums: nl.NkiTensor, fold: Fold) -> None:
     """SBUF [queries, pairs, heads, 128] from PSUM [..., 256], the older tile first."""
     scalar_copy(dst, sums[..., :TILE])
-    is_own = repeat(repeat(fold.by_query, 1, dst.shape[2]), 1, dst.shape[1])
+    is_own = fold.by_query[:, : dst.shape[1], : dst.shape[2], :]
     nisa.tensor_copy_predicated(dst=dst, src=sums[..., TILE:], predicate=is_own)
 
 

@@ -23,6 +23,12 @@ def spread(column: nl.NkiTensor, outer: int, inner: int) -> nl.NkiTensor:
     return repeat(column.broadcast(1, outer), 2, inner)
 
 
+def copy_rows(dst: nl.NkiTensor, src: nl.NkiTensor, flags: nl.NkiTensor) -> None:
+    """Copy the partitions of a [P, m, n] tile whose uint8 flag [P, 1] is set."""
+    predicate = converted(spread(flags, src.shape[1], src.shape[2]), nl.uint8)  # rule R14
+    nisa.tensor_copy_predicated(dst=dst, src=src, predicate=predicate)
+
+
 def load_broadcast(source: nl.NkiTensor, start: int, count: int, rows: int) -> nl.NkiTensor:
     """Load `count` consecutive elements of a whole HBM tensor into each of `rows` partitions."""
     tile = sbuf((rows, count), source.dtype)

@@ -14,7 +14,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.hardware import TILE, is_gen2, sbuf
-from nkilib.kernels.moves import repeat, scalar_copy, spread
+from nkilib.kernels.moves import copy_rows, repeat, scalar_copy
 from nkilib.kernels.prefill.state import Sequence, Work, filling_array, transposed_keys
 
 SHIFT_ROWS = 2  # a row's maximum is subtracted as two bf16 terms
@@ -64,8 +64,7 @@ def _store_prior(sequence: Sequence, first_keys: nl.NkiTensor) -> None:
     for index in range(sequence.prior.count):
         read = sequence.prior.take()
         is_absent = read.slots.is_dropped[:, read.column : read.column + 1]
-        predicate = spread(is_absent, heads, d_head)
-        nisa.tensor_copy_predicated(dst=read.keys, src=stand_in, predicate=predicate)
+        copy_rows(read.keys, stand_in, is_absent)
         values = _extended(read.values)
         nisa.tensor_scalar(
             dst=values[:, :, d_head],

@@ -12,7 +12,7 @@ import nki.language as nl
 from nkilib.kernels.cache import Cache, rows_at
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, sbuf
-from nkilib.kernels.moves import converted, scalar_copy, spread
+from nkilib.kernels.moves import converted, copy_rows, scalar_copy
 from nkilib.kernels.slots import TILES_PER_LOOKUP, Slots, slots_to_read
 from nkilib.kernels.tables import Table
 from nkilib.kernels.tasks import between
@@ -43,8 +43,7 @@ def _unpack(cache: Cache, read: Read) -> None:
     # Choose each token's half of its pair as bytes: the other half may be NaN.
     lanes = read.keys.view(nl.uint8).reshape_dim(2, (shape[2], 2))
     codes = converted(lanes[:, :, :, 0], nl.uint8)
-    is_odd = spread(read.slots.is_odd[:, read.column : read.column + 1], shape[1], shape[2])
-    nisa.tensor_copy_predicated(dst=codes, src=lanes[:, :, :, 1], predicate=is_odd)
+    copy_rows(codes, lanes[:, :, :, 1], read.slots.is_odd[:, read.column : read.column + 1])
     keys = sbuf(shape, nl.bfloat16)
     values = sbuf(shape, nl.bfloat16)
     scalar_copy(keys, codes.view(read.keys.dtype), cache.k_scale)
