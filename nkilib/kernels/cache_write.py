@@ -13,7 +13,7 @@ import nki.language as nl
 from nkilib.kernels.cache import Cache, rows_at
 from nkilib.kernels.formats import largest_code, quantize
 from nkilib.kernels.geometry import Heads
-from nkilib.kernels.hardware import TILE, sbuf
+from nkilib.kernels.hardware import TILE, indexed_rows, sbuf
 from nkilib.kernels.moves import copy_rows
 from nkilib.kernels.slots import (
     TILES_PER_LOOKUP,
@@ -30,7 +30,7 @@ class Write(nl.NKIObject):
 
     cache: Cache
     heads: Heads
-    keys: nl.NkiTensor  # SBUF [tokens, KV heads, d] bf16, after RoPE
+    keys: nl.NkiTensor  # SBUF [indexed_rows(tokens), KV heads, d] bf16, after RoPE
     values: nl.NkiTensor
     key_before: Any  # SBUF [1, KV heads, d]: the new token before the tile, if there is one
     is_edge: bool  # the tile holds the first or last new token of a sequence
@@ -143,7 +143,7 @@ class Writer(nl.NKIObject):
 
     def begin(self, tile: int, slots: Slots, keys: nl.NkiTensor, values: nl.NkiTensor) -> Write:
         """Begin to write [128, KV heads, d] tiles; `finish_write` does the rest."""
-        count = min(TILE, self.tokens - tile * TILE)
+        count = indexed_rows(min(TILE, self.tokens - tile * TILE))
         is_edge = tile == 0 or (tile + 1) * TILE >= self.tokens
         write = Write(
             self.table.cache,
@@ -171,6 +171,8 @@ def write_from_hbm(writer: Writer, keys: nl.NkiTensor, values: nl.NkiTensor) -> 
         for source in (keys, values):
             rows = source[tile * TILE : stop, heads.first_kv : heads.first_kv + heads.kv_count, :]
             loaded.append(sbuf(size, nl.bfloat16))
+            if stop % TILE != 0:
+                nisa.memset(dst=loaded[-1], value=0.0, engine=nisa.engine.vector)
             nisa.dma_copy(dst=loaded[-1][: stop - tile * TILE], src=rows)
         if tile < writer.first_tile:
             writer.follow(loaded[0])

@@ -38,6 +38,11 @@ def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
+def indexed_rows(count: int) -> int:
+    """The partitions that a gather or scatter of `count` rows covers: 1 or sixteens (rule R12)."""
+    return 1 if count == 1 else ceil_div(count, 16) * 16
+
+
 def share(count: int, part: int, parts: int) -> tuple[int, int]:
     """The start and stop of one of `parts` runs that split `count` items, longest first."""
     return ceil_div(count * part, parts), ceil_div(count * (part + 1), parts)

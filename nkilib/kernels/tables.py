@@ -131,18 +131,23 @@ def load_whole_rows(cache: Cache, first: int, stop: int) -> Excerpts:
     return Excerpts(cache, first, width, entries)
 
 
-def load_excerpts(cache: Cache, first: int, origins: nl.NkiTensor, count: int) -> Excerpts:
-    """Load `count` entries of consecutive sequences, each from a position in [sequences, 1] on."""
+def load_excerpts(
+    cache: Cache, first: int, stop: int, origins: nl.NkiTensor, count: int
+) -> Excerpts:
+    """Load `count` entries of the sequences first:stop, each from its own position on.
+
+    `origins` is SBUF [indexed_rows(sequences), 1].
+    """
     width = cache.tables.shape[1]
-    sequences = origins.shape[0]
-    rows = ramp(sequences, 1, first * width, width, 0)
-    numbers = apply(_excerpt_start(cache, count, origins), nl.add, rows, dtype=nl.uint32)
-    gathered = sbuf((sequences, count), nl.int32)
+    rows = ramp(origins.shape[0], 1, first * width, width, 0)
+    starts = _excerpt_start(cache, count, origins)
+    numbers = combine(rows, nl.minimum, (stop - 1.0) * width, nl.add, starts, nl.uint32)
+    gathered = sbuf((origins.shape[0], count), nl.int32)
     _gather_entries(cache, gathered, numbers)
     # Only a load from HBM can repeat a row in every partition.
-    scratch = nl.ndarray(gathered.shape, dtype=nl.int32, buffer=nl.private_hbm)
-    nisa.dma_copy(dst=scratch, src=gathered)
-    return Excerpts(cache, first, count, load_broadcast(scratch, 0, sequences * count, TILE))
+    scratch = nl.ndarray((stop - first, count), dtype=nl.int32, buffer=nl.private_hbm)
+    nisa.dma_copy(dst=scratch, src=gathered[: stop - first, :])
+    return Excerpts(cache, first, count, load_broadcast(scratch, 0, scratch.size, TILE))
 
 
 def look_up_excerpts(

@@ -14,7 +14,7 @@ from nkilib.kernels.cache import Cache
 from nkilib.kernels.decode.gather import Runs
 from nkilib.kernels.decode.plan import DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, prior_reach
-from nkilib.kernels.hardware import TILE, ceil_div, sbuf
+from nkilib.kernels.hardware import TILE, ceil_div, indexed_rows, sbuf
 from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
 from nkilib.kernels.moves import repeat
 from nkilib.kernels.slots import rows_of
@@ -77,8 +77,8 @@ def _load_excerpts(cohorts: Cohorts, first_group: int, stop_group: int) -> Any:
         return None
     if count == width:
         return load_whole_rows(cache, first, stop)
-    priors = priors_of(cache, ramp(stop - first, 1, first, 1, 0))
-    return load_excerpts(cache, first, _window_start(cohorts, priors), count)
+    priors = priors_of(cache, ramp(indexed_rows(stop - first), 1, first, 1, 0))
+    return load_excerpts(cache, first, stop, _window_start(cohorts, priors), count)
 
 
 def look_up(cohorts: Cohorts, first: int, stop: int) -> tuple[Places, nl.NkiTensor]:
@@ -86,7 +86,7 @@ def look_up(cohorts: Cohorts, first: int, stop: int) -> tuple[Places, nl.NkiTens
     plan = cohorts.plan
     cache = cohorts.cache
     tokens = cohorts.shape.tokens
-    rows = plan.cohort_sequences * plan.group_runs
+    rows = indexed_rows(plan.cohort_sequences * plan.group_runs)
     first += cohorts.first * plan.groups
     stop += cohorts.first * plan.groups
     excerpts = _load_excerpts(cohorts, first, stop)
@@ -104,7 +104,9 @@ def look_up(cohorts: Cohorts, first: int, stop: int) -> tuple[Places, nl.NkiTens
     if plan.cohort_sequences > 1:
         within = quotient(runs, plan.runs)
         runs = remainder(runs, within, plan.runs)
-        sequences = combine(within, nl.multiply, 1.0, nl.add, sequences)
+        # The rows that pad a gather repeat the last sequence's.
+        sequences = combine(within, nl.minimum, plan.cohort_sequences - 1.0, nl.add, sequences)
+        sequences = apply(sequences, nl.minimum, cohorts.shape.batch - 1.0)
     priors = priors_of(cache, sequences)
     origins = _window_start(cohorts, priors)
     positions = combine(runs, nl.multiply, float(plan.run), nl.add, origins)

@@ -13,7 +13,7 @@ import nki.language as nl
 
 from nkilib.kernels.cache import Cache, rows_at
 from nkilib.kernels.geometry import Heads
-from nkilib.kernels.hardware import BANK, TILE, is_gen2, psum, sbuf
+from nkilib.kernels.hardware import BANK, TILE, indexed_rows, is_gen2, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
 from nkilib.kernels.moves import (
     repeat,
@@ -65,12 +65,12 @@ def _column(group: Group, tile: nl.NkiTensor) -> nl.NkiTensor:
 
 def _gather(group: Group, plane: nl.NkiTensor, indices: nl.NkiTensor) -> nl.NkiTensor:
     elements = group.run * group.cache.d_head
-    tile = sbuf((group.count, group.heads.kv_count, elements), group.cache.dtype)
+    count = indexed_rows(group.count)
+    tile = sbuf((count, group.heads.kv_count, elements), group.cache.dtype)
+    column = indices[:count, group.column : group.column + 1]
     rows = elements // plane.shape[1]
-    nisa.dma_copy(
-        dst=tile, src=rows_at(group.cache, plane, _column(group, indices), group.heads, rows)
-    )
-    return tile
+    nisa.dma_copy(dst=tile, src=rows_at(group.cache, plane, column, group.heads, rows))
+    return tile[: group.count]
 
 
 def gather(group: Group) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.cache import Cache
@@ -9,8 +10,8 @@ from nkilib.kernels.cache_write import Write, begin_write, finish_write
 from nkilib.kernels.decode.cohorts import priors_of
 from nkilib.kernels.decode.features import Features, stacked_heads
 from nkilib.kernels.geometry import Geometry, Heads
-from nkilib.kernels.hardware import TILE, sbuf
-from nkilib.kernels.lanes import combine, quotient, ramp, remainder
+from nkilib.kernels.hardware import TILE, indexed_rows, sbuf
+from nkilib.kernels.lanes import apply, combine, quotient, ramp, remainder
 from nkilib.kernels.moves import tensor_transpose
 from nkilib.kernels.slots import Slots, slots_to_write
 from nkilib.kernels.tables import look_up_each
@@ -23,7 +24,8 @@ class Destination(nl.NKIObject):
     """Where a tile of whole sequences goes. Thus no pair of keys straddles two tiles."""
 
     start: int  # among the tokens of all sequences
-    slots: Slots
+    count: int
+    slots: Slots  # for `indexed_rows(count)` tokens
 
 
 def find_destinations(
@@ -34,27 +36,32 @@ def find_destinations(
     destinations = []
     for sequence in range(first, stop, step):
         count = (min(stop, sequence + step) - sequence) * shape.tokens
-        tokens = ramp(count, 1, sequence * shape.tokens, 1, 0)
+        tokens = ramp(indexed_rows(count), 1, sequence * shape.tokens, 1, 0)
         owners = quotient(tokens, shape.tokens)
         steps = remainder(tokens, owners, shape.tokens)
         positions = combine(priors_of(cache, owners), nl.multiply, 1.0, nl.add, steps)
         places = look_up_each(cache, owners, positions)
+        if indexed_rows(count) > count:  # steps past a sequence's last are dropped
+            is_padding = apply(tokens, nl.greater_equal, float(sequence * shape.tokens + count))
+            steps = combine(is_padding, nl.multiply, float(shape.tokens), nl.add, steps)
         slots = slots_to_write(cache, places, steps, shape.tokens, None)
-        destinations.append(Destination(sequence * shape.tokens, slots))
+        destinations.append(Destination(sequence * shape.tokens, count, slots))
     return destinations
 
 
 def _token_major(
     features: Features, first_head: int, heads: int, where: Destination
 ) -> nl.NkiTensor:
-    count = where.slots.key_rows.shape[0]
+    count = where.count
     d_head = features.shape.d_head
     start = where.start - features.wanted[0]
-    result = sbuf((count, heads, d_head), nl.bfloat16)
+    result = sbuf((indexed_rows(count), heads, d_head), nl.bfloat16)
+    if indexed_rows(count) > count:
+        nisa.memset(dst=result, value=0.0, engine=nisa.engine.vector)
     for head in range(0, heads, TILE // d_head):
         stop = min(heads, head + TILE // d_head)
         source = stacked_heads(features, first_head + head, stop - head)
-        dst = result[:, head:stop, :].flatten_dims(1, 2).expand_dim(1)
+        dst = result[:count, head:stop, :].flatten_dims(1, 2).expand_dim(1)
         tensor_transpose(dst, [source[:, start : start + count]])
     return result
 
