@@ -12,8 +12,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.formats import inverse_of, matmul_dtype
-from nkilib.kernels.geometry import Heads
-from nkilib.kernels.hardware import TILE, sbuf
+from nkilib.kernels.hardware import TILE, is_gen2, sbuf
 from nkilib.kernels.moves import load_broadcast
 
 
@@ -83,13 +82,28 @@ def prior_of(cache: Cache, sequence: int) -> nl.NkiTensor:
 
 
 def rows_at(
-    cache: Cache, plane: nl.NkiTensor, indices: nl.NkiTensor, heads: Heads, rows: int
+    cache: Cache, plane: nl.NkiTensor, indices: nl.NkiTensor, first_head: int, heads: int
 ) -> nl.NkiTensor:
-    """View `cache.keys` or `cache.values` as [P, KV heads, `rows` rows], from [P, 1] indices."""
+    """View a plane as [P, KV heads, one row], from [P, 1] indices of rows of KV head 0."""
     row = plane.shape[1]
     head = cache.block_size * cache.d_head
-    pattern = [[row, indices.shape[0]], [head, heads.kv_count], [1, rows * row]]
-    return plane.ap(pattern, offset=heads.first_kv * head, vector_offset=indices, indirect_dim=0)
+    pattern = [[row, indices.shape[0]], [head, heads], [1, row]]
+    return plane.ap(pattern, offset=first_head * head, vector_offset=indices, indirect_dim=0)
+
+
+def gather_rows(
+    cache: Cache,
+    dst: nl.NkiTensor,
+    plane: nl.NkiTensor,
+    indices: nl.NkiTensor,
+    first_head: int,
+    oob_mode: Any,
+) -> None:
+    """Fill [P, KV heads, one row]. On trn1 an index reaches a single row (rule R5)."""
+    step = 1 if is_gen2() else dst.shape[1]
+    for head in range(0, dst.shape[1], step):
+        source = rows_at(cache, plane, indices, first_head + head, step)
+        nisa.dma_copy(dst=dst[:, head : head + step, :], src=source, oob_mode=oob_mode)
 
 
 def wait_for_other_core(cache: Cache) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import Cache, rows_at
+from nkilib.kernels.cache import Cache, gather_rows, rows_at
 from nkilib.kernels.formats import largest_code, quantize
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, indexed_rows, sbuf
@@ -49,8 +49,7 @@ def _scatter(
     write: Write, plane: nl.NkiTensor, rows: nl.NkiTensor, tile: nl.NkiTensor, head: int
 ) -> None:
     """One head at a time: AWS's kernels avoid scattering several rows per index."""
-    heads = Heads(0, 0, write.heads.first_kv + head, 1)
-    dst = rows_at(write.cache, plane, _column(write, rows), heads, 1)
+    dst = rows_at(write.cache, plane, _column(write, rows), write.heads.first_kv + head, 1)
     nisa.dma_copy(dst=dst, src=tile[:, head : head + 1, :], oob_mode=nisa.oob_mode.skip)
 
 
@@ -73,8 +72,10 @@ def begin_write(write: Write) -> None:
     if write.is_edge:
         nisa.memset(dst=write.pairs.view(nl.uint8), value=0, engine=nisa.engine.vector)
         indices = _column(write, write.slots.key_rows)
-        old = rows_at(write.cache, write.cache.keys, indices, write.heads, 1)
-        nisa.dma_copy(dst=write.pairs, src=old, oob_mode=nisa.oob_mode.skip)
+        cache = write.cache
+        gather_rows(
+            cache, write.pairs, cache.keys, indices, write.heads.first_kv, nisa.oob_mode.skip
+        )
 
 
 def _merge(write: Write, lane: nl.NkiTensor, codes: nl.NkiTensor, flags: nl.NkiTensor) -> None:

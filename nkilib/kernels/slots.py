@@ -8,7 +8,7 @@ import nki.language as nl
 
 from nkilib.kernels.cache import Cache
 from nkilib.kernels.hardware import TILE, ceil_div, sbuf
-from nkilib.kernels.lanes import apply, combine, quotient, ramp, remainder
+from nkilib.kernels.lanes import apply, combine, ramp, remainder
 from nkilib.kernels.moves import converted
 from nkilib.kernels.tables import Places, Table, look_up_run
 
@@ -41,16 +41,21 @@ def lacks_block(cache: Cache, places: Places) -> nl.NkiTensor:
     return combine(places.positions, nl.greater_equal, _capacity(cache), nl.maximum, lacks)
 
 
-def rows_of(cache: Cache, places: Places) -> tuple[nl.NkiTensor, nl.NkiTensor, Any]:
-    """Rows in `cache.values` and `cache.keys`, and for packed keys the parity, all fp32."""
+def slot_rows(cache: Cache, places: Places) -> nl.NkiTensor:
+    """Rows in `cache.values`, as fp32."""
     slot = remainder(places.positions, places.logical, cache.block_size)
     block_rows = float(cache.kv_heads * cache.block_size)
-    value_rows = combine(places.blocks, nl.multiply, block_rows, nl.add, slot)
+    return combine(places.blocks, nl.multiply, block_rows, nl.add, slot)
+
+
+def rows_of(cache: Cache, places: Places) -> tuple[nl.NkiTensor, nl.NkiTensor, Any]:
+    """Rows in `cache.values` and `cache.keys`, and for packed keys the parity, all fp32."""
+    value_rows = slot_rows(cache, places)
     if not cache.is_packed:
         return value_rows, value_rows, None
-    pair = quotient(slot, 2)
-    key_rows = combine(places.blocks, nl.multiply, block_rows / 2, nl.add, pair)
-    return value_rows, key_rows, remainder(slot, pair, 2)
+    parity = apply(converted(places.positions, nl.int32), nl.bitwise_and, 1, dtype=nl.int32)
+    key_rows = apply(combine(parity, nl.multiply, -1.0, nl.add, value_rows), nl.multiply, 0.5)
+    return value_rows, key_rows, parity
 
 
 def _indices(rows: nl.NkiTensor, dropped: nl.NkiTensor) -> nl.NkiTensor:

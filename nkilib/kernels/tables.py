@@ -7,7 +7,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.cache import Cache
-from nkilib.kernels.hardware import TILE, ceil_div, sbuf
+from nkilib.kernels.hardware import TILE, ceil_div, is_gen2, sbuf
 from nkilib.kernels.lanes import (
     QUOTIENT_SHORTFALL,
     apply,
@@ -91,9 +91,12 @@ def _gather_entries(cache: Cache, dst: nl.NkiTensor, numbers: nl.NkiTensor) -> N
     """Fill each partition of `dst` with consecutive entries, from its own number on."""
     rows, count = dst.shape
     flat = cache.tables.reshape((cache.tables.size, 1))
-    nisa.dma_copy(
-        dst=dst, src=flat.ap([[1, rows], [1, count]], vector_offset=numbers, indirect_dim=0)
-    )
+    step = 1 if is_gen2() else count  # rule R5
+    for first in range(0, count, step):
+        source = flat.ap(
+            [[1, rows], [1, step]], offset=first, vector_offset=numbers, indirect_dim=0
+        )
+        nisa.dma_copy(dst=dst[:, first : first + step], src=source)
 
 
 def look_up_each(cache: Cache, sequences: nl.NkiTensor, positions: nl.NkiTensor) -> Places:

@@ -14,10 +14,10 @@ from nkilib.kernels.cache import Cache
 from nkilib.kernels.decode.gather import Runs
 from nkilib.kernels.decode.plan import DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, prior_reach
-from nkilib.kernels.hardware import TILE, ceil_div, indexed_rows, sbuf
+from nkilib.kernels.hardware import TILE, ceil_div, indexed_rows, is_gen2, sbuf
 from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
 from nkilib.kernels.moves import repeat
-from nkilib.kernels.slots import rows_of
+from nkilib.kernels.slots import slot_rows
 from nkilib.kernels.tables import (
     Places,
     load_excerpts,
@@ -73,7 +73,8 @@ def _load_excerpts(cohorts: Cohorts, first_group: int, stop_group: int) -> Any:
     first, stop = _sequences(cohorts, first_group // plan.groups, ceil_div(stop_group, plan.groups))
     width = cache.tables.shape[1]
     count = min(width, ceil_div((plan.runs - 1) * plan.run, cache.block_size) + 1)
-    if stop_group - first_group <= _GATHERS_PER_EXCERPT or (stop - first) * count > _MOST_ENTRIES:
+    gathers = _GATHERS_PER_EXCERPT + (count - 1 if is_gen2() and count < width else 0)
+    if stop_group - first_group <= gathers or (stop - first) * count > _MOST_ENTRIES:
         return None
     if count == width:
         return load_whole_rows(cache, first, stop)
@@ -118,7 +119,7 @@ def look_up(cohorts: Cohorts, first: int, stop: int) -> tuple[Places, nl.NkiTens
 def found_runs(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:
     """Finish a `look_up`."""
     cache = cohorts.cache
-    value_rows, key_rows, _ = rows_of(cache, places)
+    slots = slot_rows(cache, places)
     stop = combine(places.positions, nl.multiply, -1.0, nl.add, priors)
     first = None
     if cohorts.shape.window < cohorts.shape.capacity:
@@ -127,9 +128,8 @@ def found_runs(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:
     is_live = combine(
         places.blocks, nl.greater_equal, 0.0, nl.multiply, apply(stop, nl.greater, 0.0)
     )
-    value_rows = combine(value_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
-    key_rows = combine(key_rows, nl.maximum, 0.0, nl.multiply, is_live, nl.uint32)
-    return Runs(value_rows, key_rows, combine(stop, nl.maximum, 0.0, nl.multiply, is_live), first)
+    rows = combine(slots, nl.multiply, 1.0 / cohorts.plan.run, nl.multiply, is_live, nl.uint32)
+    return Runs(rows, combine(stop, nl.maximum, 0.0, nl.multiply, is_live), first)
 
 
 def find_bounds(cohorts: Cohorts, has_sinks: bool) -> None:

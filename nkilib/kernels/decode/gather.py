@@ -11,7 +11,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import Cache, rows_at
+from nkilib.kernels.cache import Cache, gather_rows
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import BANK, TILE, indexed_rows, is_gen2, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
@@ -30,8 +30,7 @@ _WORD_BYTES = 4
 class Runs(nl.NKIObject):
     """Where runs are, as SBUF [128 (run), columns]."""
 
-    value_rows: nl.NkiTensor  # uint32; row 0 stands in for a run without a block
-    key_rows: nl.NkiTensor
+    rows: nl.NkiTensor  # uint32, among all runs of the cache; 0 stands in for one without a block
     stop_live: nl.NkiTensor  # fp32: a query may see the run's tokens first_live:stop_live
     first_live: Any  # None if the window holds the whole table
 
@@ -63,19 +62,19 @@ def _column(group: Group, tile: nl.NkiTensor) -> nl.NkiTensor:
     return tile[: group.count, group.column : group.column + 1]
 
 
-def _gather(group: Group, plane: nl.NkiTensor, indices: nl.NkiTensor) -> nl.NkiTensor:
+def _gather(group: Group, tensor: nl.NkiTensor) -> nl.NkiTensor:
     elements = group.run * group.cache.d_head
+    plane = tensor.reshape((group.cache.values.shape[0] // group.run, elements))
     count = indexed_rows(group.count)
     tile = sbuf((count, group.heads.kv_count, elements), group.cache.dtype)
-    column = indices[:count, group.column : group.column + 1]
-    rows = elements // plane.shape[1]
-    nisa.dma_copy(dst=tile, src=rows_at(group.cache, plane, column, group.heads, rows))
+    indices = group.runs.rows[:count, group.column : group.column + 1]
+    gather_rows(group.cache, tile, plane, indices, group.heads.first_kv, nisa.oob_mode.error)
     return tile[: group.count]
 
 
 def gather(group: Group) -> None:
-    group.raw_keys = _gather(group, group.cache.keys, group.runs.key_rows)
-    group.raw_values = _gather(group, group.cache.values, group.runs.value_rows)
+    group.raw_keys = _gather(group, group.cache.k_cache)
+    group.raw_values = _gather(group, group.cache.v_cache)
 
 
 def _cleaned(raw: nl.NkiTensor, mask: nl.NkiTensor) -> nl.NkiTensor:

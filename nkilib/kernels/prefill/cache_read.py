@@ -9,7 +9,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import Cache, rows_at
+from nkilib.kernels.cache import Cache, gather_rows
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, sbuf
 from nkilib.kernels.moves import converted, copy_rows, scalar_copy
@@ -33,8 +33,7 @@ class Read(nl.NKIObject):
 def _gather(cache: Cache, plane: nl.NkiTensor, indices: nl.NkiTensor, heads: Heads) -> nl.NkiTensor:
     tile = sbuf((TILE, heads.kv_count, plane.shape[1]), cache.dtype)
     nisa.memset(dst=tile.view(nl.int32), value=0, engine=nisa.engine.vector)
-    source = rows_at(cache, plane, indices, heads, 1)
-    nisa.dma_copy(dst=tile, src=source, oob_mode=nisa.oob_mode.skip)
+    gather_rows(cache, tile, plane, indices, heads.first_kv, nisa.oob_mode.skip)
     return tile
 
 
