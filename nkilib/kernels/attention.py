@@ -19,7 +19,7 @@ import nki.language as nl
 
 from nkilib.kernels.folding import fold_scores, unfold
 from nkilib.kernels.formats import inverse_of
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, psum, sbuf
+from nkilib.kernels.hardware import BANK, HALF_TILE, TILE, ceil_div, is_gen2, matmul, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
 from nkilib.kernels.masks import evict_scores
 from nkilib.kernels.moves import (
@@ -37,7 +37,6 @@ PIPELINE_DEPTH = 3  # steps after its own until a unit is done
 _NO_SINK = 1.152921504606847e18
 LARGEST_SINK = 16777216.0  # 2^24: past it, dividing by the scale and back loses whole units
 _SPARE = 16  # elements after the probabilities: room for a sink's term, in whole 32 bytes
-_HALF = TILE // 2
 
 
 @dataclass
@@ -72,7 +71,7 @@ class Block(nl.NKIObject):
 class Softmax(nl.NKIObject):
     """The running state of some heads' query rows."""
 
-    queries: list[nl.NkiTensor]  # per head, SBUF [d, rows]
+    queries: list[nl.NkiTensor]  # per head, SBUF [d, rows or more]
     first_partitions: list[int]  # of each: 0 or 64
     scale: float
     negated_peak: nl.NkiTensor  # SBUF [rows, heads] fp32; starts as `negated_sinks`
@@ -123,15 +122,15 @@ def multiply_keys(dst: nl.NkiTensor, queries: nl.NkiTensor, first: int, keys: nl
     Keys of twice their depth are there in both halves of the array. That needs 128 rows (rule R10).
     """
     if queries.shape[0] == keys.shape[0]:
-        nisa.nc_matmul(dst=dst, stationary=queries, moving=keys)
+        matmul(dst=dst, stationary=queries, moving=keys)
         return
     # Neighbouring heads take different halves of the array, and run at the same time.
     nisa.nc_matmul(
         dst=dst,
         stationary=queries,
-        moving=keys[first : first + _HALF],
+        moving=keys[first : first + HALF_TILE],
         tile_position=(first, 0),
-        tile_size=(_HALF, TILE),
+        tile_size=(HALF_TILE, TILE),
     )
 
 
@@ -172,11 +171,12 @@ def _score(unit: Unit, step: int) -> None:
     for earlier in chunks[:index]:
         start += earlier.width
     own = slice(2 * pair, min(2 * pair + 2, heads))
-    sums = psum((rows, min(2, heads - 2 * pair), ceil_div(chunk.width, BANK) * BANK))
+    columns = unit.state.queries[0].shape[1]
+    sums = psum((columns, min(2, heads - 2 * pair), ceil_div(chunk.width, BANK) * BANK))
     _multiply_heads(sums, unit.state, 2 * pair, chunk)
     scores = unit.scores[:, :, start : start + chunk.width]
     peaks = unit.peaks[:, own, index : index + 1]
-    has_peaks = evict_scores(scores[:, own, :], sums[:, :, : chunk.width], chunk.mask, peaks)
+    has_peaks = evict_scores(scores[:, own, :], sums[:rows, :, : chunk.width], chunk.mask, peaks)
     if 2 * pair + 2 >= heads:
         if not has_peaks:
             nisa.tensor_reduce(dst=unit.peaks[:, :, index], op=nl.maximum, data=scores, axis=2)
@@ -308,7 +308,7 @@ def _weigh(unit: Unit, head: int) -> None:
     sums = psum((rows, d_head))
     for tile in range(len(values)):
         weights = unit.transposed[: values[tile].shape[0], head * len(values) + tile, :]
-        nisa.nc_matmul(dst=sums, stationary=weights, moving=values[tile])
+        matmul(dst=sums, stationary=weights, moving=values[tile])
     unit.weighted.append(sums)
 
 

@@ -6,6 +6,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 TILE = 128  # partitions, and the side of the Tensor engine's array
+HALF_TILE = TILE // 2
 BANK = 512  # fp32 elements per partition in one PSUM bank
 MAX_INSTRUCTIONS = 5000000  # the compiler's limit for one graph
 TRANSPOSE_IDENTITY_BYTES = 520  # the compiler keeps this tile in SBUF for nc_transpose
@@ -50,9 +51,28 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 def sbuf(shape: tuple[int, ...], dtype: Any) -> nl.NkiTensor:
     """A tile at partition 0. The compiler could put a half-height one anywhere (rule R8)."""
-    if shape[0] > TILE // 2:
+    if shape[0] > HALF_TILE:
         return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
     return nl.ndarray((TILE,) + tuple(shape[1:]), dtype=dtype, buffer=nl.sbuf)[: shape[0]]
+
+
+def _full_height(tile: nl.NkiTensor) -> nl.NkiTensor:
+    padded = sbuf((TILE,) + tuple(tile.shape[1:]), tile.dtype)
+    nisa.memset(dst=padded, value=0.0, engine=nisa.engine.vector)
+    nisa.tensor_copy(dst=padded[: tile.shape[0]], src=tile, engine=nisa.engine.vector)
+    return padded
+
+
+def matmul(dst: nl.NkiTensor, stationary: nl.NkiTensor, moving: nl.NkiTensor) -> None:
+    """dst += stationary.T @ moving, where a fresh `dst` counts as 0.
+
+    trn1 cannot compile a stationary that is small both ways, so rows of zeros are added.
+    """
+    depth = stationary.shape[0]
+    if is_gen2() and depth <= HALF_TILE and stationary.size < depth * HALF_TILE:
+        stationary = _full_height(stationary)
+        moving = _full_height(moving)
+    nisa.nc_matmul(dst=dst, stationary=stationary, moving=moving)
 
 
 def psum(shape: tuple[int, ...], dtype: Any = nl.float32) -> nl.NkiTensor:

@@ -6,11 +6,19 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_index, is_gen2, psum, sbuf
+from nkilib.kernels.hardware import (
+    BANK,
+    HALF_TILE,
+    TILE,
+    ceil_div,
+    core_index,
+    is_gen2,
+    matmul,
+    psum,
+    sbuf,
+)
 from nkilib.kernels.lanes import apply, ramp
 from nkilib.kernels.tasks import Task
-
-_NARROWEST_TRANSPOSE = 64
 
 
 def repeat(tile: nl.NkiTensor, dim: int, count: int) -> nl.NkiTensor:
@@ -74,7 +82,7 @@ def transposed_in_psum(sources: list[nl.NkiTensor], identity: Any = None) -> nl.
     """
     first = sources[0]
     rows, width = first.shape
-    if is_gen2() and width < _NARROWEST_TRANSPOSE and identity == None:
+    if is_gen2() and width < HALF_TILE and identity == None:
         identity = identity_matrix(rows, first.dtype)
     dtype = nl.float32 if is_gen2() else first.dtype
     # An even pitch keeps 16-bit results on the 4-byte boundaries that PSUM needs.
@@ -83,7 +91,7 @@ def transposed_in_psum(sources: list[nl.NkiTensor], identity: Any = None) -> nl.
         if identity == None:
             nisa.nc_transpose(dst=bank[:, index, :], data=sources[index], engine=nisa.engine.tensor)
         else:
-            nisa.nc_matmul(bank[:, index, :], sources[index], identity[:rows, :rows])
+            matmul(bank[:, index, :], sources[index], identity[:rows, :rows])
     return bank
 
 

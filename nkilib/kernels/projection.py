@@ -10,7 +10,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, psum, sbuf
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, matmul, psum, sbuf
 from nkilib.kernels.moves import dma_task, scalar_copy
 from nkilib.kernels.tasks import Task
 
@@ -174,7 +174,7 @@ def accumulate(product: Product, index: int) -> None:
         product.sums = psum(product.result.shape)
     moving = slices[index][:, product.start : product.stop]
     stationary = product.inputs[: moving.shape[0], index, :]
-    nisa.nc_matmul(dst=product.sums, stationary=stationary, moving=moving)
+    matmul(dst=product.sums, stationary=stationary, moving=moving)
     if index == len(slices) - 1:
         _finish(product)
 
@@ -231,7 +231,7 @@ def add_terms(terms: Terms, _: int) -> None:
             perf_mode=nisa.matmul_perf_mode.double_row,
         )
     for index in range(paired, count):
-        nisa.nc_matmul(
+        matmul(
             dst=product.sums,
             stationary=terms.inputs[:, index, :],
             moving=terms.weights[:, index, :],

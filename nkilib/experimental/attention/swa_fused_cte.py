@@ -83,7 +83,9 @@ def swa_fused_cte(
         output_weights = plan_weights(op_weight, op_bias, [(0, shape.hidden)], TILE)
     else:
         size = (shape.batch, shape.tokens, num_q_heads * d_head)
-        stored = nl.ndarray(size, dtype=nl.bfloat16, buffer=nl.shared_hbm)
+        # trn1 and inf2 refuse shared memory that is not returned.
+        memory = nl.shared_hbm if core_count() > 1 else nl.private_hbm
+        stored = nl.ndarray(size, dtype=nl.bfloat16, buffer=memory)
 
     for part in plan.passes:
         source = projected_source(

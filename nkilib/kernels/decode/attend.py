@@ -33,7 +33,7 @@ from nkilib.kernels.decode.gather import Group, byte_tokens, clean, gather, tran
 from nkilib.kernels.decode.halves import floor_peak, merged_with_other_core
 from nkilib.kernels.decode.plan import GATHERS_AHEAD, DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, group_size
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, is_gen2, sbuf
+from nkilib.kernels.hardware import BANK, HALF_TILE, TILE, ceil_div, core_count, is_gen2, sbuf
 from nkilib.kernels.lanes import apply
 from nkilib.kernels.masks import Mask, column_numbers, make_mask, part_of
 from nkilib.kernels.moves import engine_copy, identity_matrix, tensor_transpose, transposed_in_psum
@@ -225,6 +225,11 @@ def _scaled_copy(dst: nl.NkiTensor, src: nl.NkiTensor, scales: Any, first: int, 
     engine_copy(dst, src, scale, run == 0)
 
 
+def _least_rows(depth: int) -> int:
+    """How wide a tile of queries must be, or else `matmul` would pad every tile of keys."""
+    return HALF_TILE if is_gen2() and depth < TILE else 0
+
+
 def _arrange_pack(attention: Attention, pack: Pack) -> None:
     features = attention.features
     shape = features.shape
@@ -233,15 +238,17 @@ def _arrange_pack(attention: Attention, pack: Pack) -> None:
     count = pack.heads.kv_count
     group = group_size(shape)
     own = features.heads[:, :, features.wanted[0] : features.wanted[1]]
-    queries = sbuf((count * d_head, own.shape[2], count, group), nl.bfloat16)
-    if count > 1:
-        nisa.memset(dst=queries, value=0.0, engine=nisa.engine.vector)
+    rows = own.shape[2] * count * group
+    spare = _least_rows(count * d_head)
+    pack.queries = sbuf((count * d_head, rows + spare), nl.bfloat16)
+    if count > 1 or spare > 0:
+        nisa.memset(dst=pack.queries, value=0.0, engine=nisa.engine.vector)
+    queries = pack.queries[:, :rows].reshape_dim(1, (own.shape[2], count, group))
     for head in range(count):
         for heads in head_runs(own, d_head, pack.heads.first_q + head * group, group):
             dst = queries[head * d_head : (head + 1) * d_head, :, head, heads[1] :: TILE // d_head]
             first = (pack.heads.first_q + head * group + heads[1]) * d_head % TILE
             _scaled_copy(dst, heads[0], cache.k_scale, first, heads[1])
-    pack.queries = queries.flatten_dims(1, 3)
     pack.keys = stacked_heads(features, shape.q_heads + pack.heads.first_kv, count)
     pack.values = stacked_heads(
         features, shape.q_heads + shape.kv_heads + pack.heads.first_kv, count
@@ -282,7 +289,8 @@ def _begin_cohort(attention: Attention, visit: Visit) -> Softmax:
         peak = floor_peak(rows)
     output = sbuf((rows, 1, pack.keys.shape[0]), nl.float32)
     scale = attention.cohorts.shape.scale
-    return Softmax([pack.queries[:, first : first + rows]], [0], scale, peak, output)
+    stop = first + max(rows, _least_rows(pack.queries.shape[0]))
+    return Softmax([pack.queries[:, first:stop]], [0], scale, peak, output)
 
 
 def _place_result(attention: Attention, visit: Visit) -> None:

@@ -13,7 +13,7 @@ import nki.language as nl
 
 from nkilib.kernels.fused import Layer
 from nkilib.kernels.geometry import Geometry
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, psum, sbuf
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, matmul, psum, sbuf
 from nkilib.kernels.moves import (
     as_bulk,
     dma_task,
@@ -68,7 +68,7 @@ def _add_piece(panel: Panel, piece: int) -> None:
         for tile in range(first, stop):
             for term in terms:
                 weights = term[0][:, tile * width : (tile + 1) * width]
-                nisa.nc_matmul(dst=bank[:, tile - first, :], stationary=weights, moving=term[1])
+                matmul(dst=bank[:, tile - first, :], stationary=weights, moving=term[1])
         sums = panel.sums[:, first:stop, :]
         if piece == 0:
             scalar_copy(sums, bank)

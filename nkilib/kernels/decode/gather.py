@@ -13,7 +13,7 @@ import nki.language as nl
 
 from nkilib.kernels.cache import Cache, gather_rows
 from nkilib.kernels.geometry import Heads
-from nkilib.kernels.hardware import BANK, TILE, indexed_rows, is_gen2, psum, sbuf
+from nkilib.kernels.hardware import BANK, TILE, indexed_rows, is_gen2, matmul, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
 from nkilib.kernels.moves import (
     repeat,
@@ -115,7 +115,7 @@ def _transposed_codes(dst: nl.NkiTensor, codes: nl.NkiTensor, identity: nl.NkiTe
         bank = psum((depth, stop - first, count))
         for token in range(first, stop):
             lane = codes[:, token // 2, token % 2 :: 2]
-            nisa.nc_matmul(bank[:, token - first, :], lane, identity[:count, :count])
+            matmul(bank[:, token - first, :], lane, identity[:count, :count])
         scalar_copy(dst[:, first:stop, :], bank)
 
 

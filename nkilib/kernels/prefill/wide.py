@@ -17,7 +17,7 @@ import nki.language as nl
 
 from nkilib.kernels.attention import multiply_keys
 from nkilib.kernels.geometry import first_key_tile
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, psum, sbuf, share
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, matmul, psum, sbuf, share
 from nkilib.kernels.lanes import combine
 from nkilib.kernels.masks import evict_scores
 from nkilib.kernels.moves import dma_task, engine_copy, scalar_copy, tensor_transpose
@@ -201,10 +201,10 @@ def _exponentiate(strip: Strip, first: int) -> None:
     moving = queries.shifted[:, strip.first : strip.first + strip.count, :].flatten_dims(1, 2)
     for tile in range(first, stop):
         dst = sums[:, tile - first, :]
-        nisa.nc_matmul(dst, stretch.keys[:, tile, :], moving)
+        matmul(dst, stretch.keys[:, tile, :], moving)
         if sequence.shape.d_head == TILE:
             shift = queries.shift[:, strip.first : strip.first + strip.count, :].flatten_dims(1, 2)
-            nisa.nc_matmul(dst, sequence.history.ones, shift)
+            matmul(dst, sequence.history.ones, shift)
     result = sbuf(sums.shape, nl.bfloat16)
     nisa.activation(dst=result, op=nl.exp, data=sums, scale=sequence.shape.scale)
     for tile in range(first, stop):
@@ -222,7 +222,7 @@ def _weigh(strip: Strip, _: int) -> None:
         sums = psum((TILE, width))
         for tile in range(tiles):
             weights = strip.probabilities[tile][:, head * TILE : (head + 1) * TILE]
-            nisa.nc_matmul(sums, weights, stretch.values[:, tile, :])
+            matmul(sums, weights, stretch.values[:, tile, :])
         running = queries.weighted[:, strip.first + head, :]
         if stretch.is_first:
             scalar_copy(running, sums)
