@@ -12,8 +12,9 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.formats import inverse_of, matmul_dtype
-from nkilib.kernels.hardware import TILE, is_gen2, sbuf
-from nkilib.kernels.moves import load_broadcast
+from nkilib.kernels.hardware import TILE, core_count, is_gen2, sbuf
+from nkilib.kernels.lanes import apply, combine, ramp
+from nkilib.kernels.moves import from_other_core, load_broadcast
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Cache(nl.NKIObject):
     v_scale: Any = None
     k_inverse: Any = None
     v_inverse: Any = None
+    reads: Any = None  # [128, 1]: depends on the gathers so far
+    permit: Any = None  # [128, 1] zeros, ready once the other core has read its prior
 
 
 def describe_cache(
@@ -106,7 +109,31 @@ def gather_rows(
         nisa.dma_copy(dst=dst[:, head : head + step, :], src=source, oob_mode=oob_mode)
 
 
+def note_read(cache: Cache, keys: nl.NkiTensor, values: nl.NkiTensor) -> None:
+    """Have `wait_for_other_core` wait for two gathers."""
+    if core_count() > 1:
+        earlier = 0.0 if cache.reads == None else cache.reads
+        cache.reads = combine(
+            _first_byte(keys), nl.maximum, earlier, nl.maximum, _first_byte(values)
+        )
+
+
+def _first_byte(tile: nl.NkiTensor) -> nl.NkiTensor:
+    return tile.view(nl.uint8)[:, 0, :1]
+
+
+def permit_after(cache: Cache, received: nl.NkiTensor) -> None:
+    """Hold writes back until a [128, m, n] tile has come from the other core.
+
+    A `core_barrier` does not order reads before writes (rule R6), so data does: the tile must
+    depend on that core's gathers, and the scatters add `cache.permit` to their indices.
+    """
+    earlier = 0.0 if cache.permit == None else cache.permit
+    cache.permit = apply(_first_byte(received), nl.multiply, 0.0, nl.add, earlier)
+
+
 def wait_for_other_core(cache: Cache) -> None:
-    """Order every earlier access to the caches, on either core, before every later one."""
-    nisa.core_barrier(data=cache.k_cache, cores=(0, 1))
-    nisa.core_barrier(data=cache.v_cache, cores=(0, 1))
+    """Order both cores' noted gathers before their later scatters."""
+    if cache.reads == None:
+        cache.reads = ramp(TILE, 1, 0, 0, 0)
+    permit_after(cache, from_other_core(cache.reads).expand_dim(1))

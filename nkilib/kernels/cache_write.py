@@ -14,6 +14,7 @@ from nkilib.kernels.cache import Cache, gather_rows, rows_at
 from nkilib.kernels.formats import largest_code, quantize
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, indexed_rows, sbuf
+from nkilib.kernels.lanes import apply
 from nkilib.kernels.moves import copy_rows
 from nkilib.kernels.slots import (
     TILES_PER_LOOKUP,
@@ -111,6 +112,11 @@ def finish_write(write: Write) -> None:
         keys = write.pairs
         values = sbuf(write.values.shape, cache.dtype)
         _quantize(values, write.values, cache.v_inverse)
+    slots = write.slots
+    if cache.permit != None and write.column == 0:  # the later columns' tiles share `slots`
+        permit = cache.permit[: slots.key_rows.shape[0], :]
+        slots.key_rows = apply(slots.key_rows, nl.add, permit, dtype=nl.uint32)
+        slots.value_rows = apply(slots.value_rows, nl.add, permit, dtype=nl.uint32)
     # K and V take turns, since each scatter waits for the last one into its tensor.
     for head in range(write.heads.kv_count):
         _scatter(write, cache.keys, write.slots.key_rows, keys, head)

@@ -20,7 +20,7 @@ from nkilib.kernels.attention import (
     Stripe,
     Unit,
 )
-from nkilib.kernels.cache import Cache, wait_for_other_core
+from nkilib.kernels.cache import Cache
 from nkilib.kernels.decode.cohorts import (
     Cohorts,
     find_bounds,
@@ -318,7 +318,7 @@ def attend(attention: Attention) -> None:
     """Fill `attention.output`. Call `prepare_first_visit` first."""
     plan = attention.cohorts.plan
     visits = attention.visits
-    if plan.is_split:
+    if core_count() > 1:
         nisa.memset(dst=attention.output, value=0.0, engine=nisa.engine.vector)
     for index in range(1, GATHERS_AHEAD):
         _gather(attention, index)
@@ -334,8 +334,6 @@ def attend(attention: Attention) -> None:
             visit.state = state
             unit = Unit(state, visit.block, is_first, visit.index == plan.stop_group - 1)
         _gather(attention, index + GATHERS_AHEAD)
-        if core_count() > 1 and index == max(0, len(visits) - 1 - GATHERS_AHEAD):
-            wait_for_other_core(attention.cohorts.cache)  # neither writes until both have read
         tasks = pipeline.step(unit)
         middle = len(tasks) * 2 // 3
         _clean(attention, index + 1)

@@ -7,7 +7,7 @@ once. What needs no weights (indices, gathers, the first cached keys) is done wh
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import describe_cache, load_priors, load_scales
+from nkilib.kernels.cache import describe_cache, load_priors, load_scales, permit_after
 from nkilib.kernels.decode.attend import (
     attend,
     begin_look_ups,
@@ -62,13 +62,16 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
     run(qkv_work[-1:])
     attend(attention)
     destinations = find_destinations(shape, cache, plan.written)
-    if plan.is_split:
+    if core_count() > 1:
         tiles = max(1, _EXCHANGE_ELEMENTS // output.shape[0])
         for tile in range(0, attention.output.shape[1], tiles):
             part = attention.output[:, tile : min(attention.output.shape[1], tile + tiles), :]
             # Both sides of an exchange need one layout, which a slice does not have.
             sent = part if tiles >= attention.output.shape[1] else converted(part, nl.bfloat16)
-            nisa.tensor_tensor(dst=part, data1=part, data2=from_other_core(sent), op=nl.add)
+            received = from_other_core(sent)
+            if plan.is_split:
+                nisa.tensor_tensor(dst=part, data1=part, data2=received, op=nl.add)
+            permit_after(cache, received)  # the attention depends on every gather
     half = len(output_work) // 2
     run(output_work[:half])
     store_new_tokens(features, cache, destinations)

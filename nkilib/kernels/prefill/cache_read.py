@@ -9,7 +9,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import Cache, gather_rows
+from nkilib.kernels.cache import Cache, gather_rows, note_read
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import TILE, sbuf
 from nkilib.kernels.moves import converted, copy_rows, scalar_copy
@@ -84,6 +84,7 @@ class PriorReader(nl.NKIObject):
         read = self.waiting[0]
         self.waiting = between(self.waiting, 1, len(self.waiting))
         self.request()
+        note_read(self.table.cache, read.keys, read.values)
         if self.table.cache.is_packed:
             _unpack(self.table.cache, read)
         return read

@@ -102,19 +102,11 @@ def _read_prior(job: tuple[Work, Any], _: int) -> None:
     sequence.negated_sinks = negated_sinks(sinks, TILE, sequence.heads.q_count)
 
 
-def _wait_for_readers(work: Work) -> None:
-    """Once the whole prior has been requested: neither core writes until both have read."""
-    if _opens_span(work) and work.sequence.span.is_shared:
-        wait_for_other_core(work.sequence.prior.table.cache)
-
-
 def _find_slots(work: Work, _: int) -> None:
     writer = work.sequence.writer
     if writer != None and work.has_queries:
         writer.find_slots(work.tile.index)
         work.slots = writer.slots
-    if is_narrow(work.sequence.shape):
-        _wait_for_readers(work)
 
 
 def _begin_history(work: Work, _: int) -> None:
@@ -140,8 +132,8 @@ def _separate_keys(work: Work, _: int) -> None:
 
 def _begin_write(work: Work, _: int) -> None:
     writer = work.sequence.writer
-    if not is_narrow(work.sequence.shape):
-        _wait_for_readers(work)
+    if _opens_span(work) and work.sequence.span.is_shared:
+        wait_for_other_core(work.sequence.prior.table.cache)
     if writer != None and work.has_queries:
         work.write = writer.begin(work.tile.index, work.slots, work.keys, work.values)
     elif writer != None:
