@@ -43,14 +43,22 @@ def attention_block(
     d_head: int = 64,
     k_scale: np.ndarray | None = None,
     v_scale: np.ndarray | None = None,
+    seq_lens: np.ndarray | None = None,
 ) -> BlockResult:
     """Compute the block from the arguments of `swa_fused_cte`, leaving the caches as they are.
 
     A query that sees a cached position with no block (-1) has no defined output: it gets NaN.
+    Tokens past `seq_lens` count as zeros.
     """
     if v_cache.shape[2] != block_size:
         raise ConfigError(f"block_size is {block_size}, but v_cache has shape {v_cache.shape}")
     batch, tokens, _ = hidden_states.shape
+    if seq_lens is not None:
+        is_real = (np.arange(tokens) < seq_lens)[:, :, None]
+        hidden_states, cos_cache, sin_cache = (
+            np.where(is_real, x.astype(np.float64), 0.0)
+            for x in (hidden_states, cos_cache, sin_cache)
+        )
     heads = _linear(hidden_states, qkv_weight, qkv_bias).reshape(batch, tokens, -1, d_head)
     q, k, v = np.split(heads, [num_q_heads, num_q_heads + num_kv_heads], axis=2)
     q, k = _rotate(q, cos_cache, sin_cache), _rotate(k, cos_cache, sin_cache)

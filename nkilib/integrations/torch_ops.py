@@ -20,7 +20,8 @@ _SCHEMA = (
     "Tensor(b!) v_cache, Tensor block_tables, Tensor cos_cache, Tensor sin_cache, Tensor? sink, "
     "Tensor prior_tokens, Tensor? qkv_bias, Tensor? op_bias, float scale=1.0, "
     "int sliding_window=128, int block_size=128, int num_q_heads=16, int num_kv_heads=2, "
-    "int d_head=64, Tensor? k_scale=None, Tensor? v_scale=None, *, str? backend=None) -> Tensor"
+    "int d_head=64, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? seq_lens=None, "
+    "*, str? backend=None) -> Tensor"
 )
 
 

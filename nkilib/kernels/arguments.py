@@ -150,6 +150,11 @@ def check_tables(
     return width * block_size
 
 
+def check_lengths(seq_lens: Any, batch: int) -> None:
+    if seq_lens != None:
+        expect("seq_lens", seq_lens, [(batch, 1)], [nl.int32])
+
+
 def check_paged_inputs(
     k: Any, v: Any, k_cache: Any, v_cache: Any, tables: Any, priors: Any, k_scale: Any, v_scale: Any
 ) -> int:

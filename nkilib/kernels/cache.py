@@ -14,7 +14,7 @@ import nki.language as nl
 from nkilib.kernels.formats import inverse_of, matmul_dtype
 from nkilib.kernels.hardware import TILE, core_count, is_gen2, sbuf
 from nkilib.kernels.lanes import apply, combine, ramp
-from nkilib.kernels.moves import from_other_core, load_broadcast
+from nkilib.kernels.moves import converted, from_other_core, load_broadcast
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Cache(nl.NKIObject):
     values: nl.NkiTensor  # HBM [rows, d]
     tables: nl.NkiTensor  # HBM [batch, width] int32
     prior_tokens: nl.NkiTensor  # HBM [1 or batch, 1] int32
+    seq_lens: Any  # HBM [batch, 1] int32, or None
     scales: tuple[Any, Any]  # HBM, of K and V; None for bf16
     kv_heads: int
     block_size: int
@@ -34,6 +35,7 @@ class Cache(nl.NKIObject):
     # SBUF fp32, the same in all 128 partitions. Kernels load them where they delay nothing.
     priors: nl.NkiTensor  # [128, 1 or batch]
     has_priors: bool = False
+    lengths: Any = None  # [128, batch], from `seq_lens`
     k_scale: Any = None  # [128, 1]
     v_scale: Any = None
     k_inverse: Any = None
@@ -49,6 +51,7 @@ def describe_cache(
     prior_tokens: nl.NkiTensor,
     k_scale: Any,
     v_scale: Any,
+    seq_lens: Any,
 ) -> Cache:
     blocks, kv_heads, block_size, d_head = v_cache.shape
     rows = blocks * kv_heads * block_size
@@ -56,7 +59,7 @@ def describe_cache(
     keys = k_cache.reshape((rows // 2, 2 * d_head) if is_packed else (rows, d_head))
     values = v_cache.reshape((rows, d_head))
     return Cache(
-        k_cache, v_cache, keys, values, block_tables, prior_tokens, (k_scale, v_scale),
+        k_cache, v_cache, keys, values, block_tables, prior_tokens, seq_lens, (k_scale, v_scale),
         kv_heads, block_size, d_head, is_packed, matmul_dtype(v_cache.dtype),
         sbuf((TILE, prior_tokens.shape[0]), nl.float32),
     )  # fmt: skip
@@ -67,6 +70,9 @@ def load_priors(cache: Cache) -> None:
         loaded = load_broadcast(cache.prior_tokens, 0, cache.priors.shape[1], TILE)
         nisa.tensor_copy(dst=cache.priors, src=loaded, engine=nisa.engine.vector)
         cache.has_priors = True
+        if cache.seq_lens != None:
+            loaded = load_broadcast(cache.seq_lens, 0, cache.seq_lens.shape[0], TILE)
+            cache.lengths = converted(loaded, nl.float32)
 
 
 def load_scales(cache: Cache) -> None:
@@ -82,6 +88,13 @@ def prior_of(cache: Cache, sequence: int) -> nl.NkiTensor:
     """SBUF [128, 1] fp32: how many tokens of one sequence are cached."""
     column = sequence if cache.priors.shape[1] > 1 else 0
     return cache.priors[:, column : column + 1]
+
+
+def length_of(cache: Cache, sequence: int, tokens: int) -> Any:
+    """How many of a sequence's new tokens are real: a constant, or SBUF [128, 1] fp32."""
+    if cache.seq_lens == None:
+        return float(tokens)
+    return apply(cache.lengths[:, sequence : sequence + 1], nl.minimum, float(tokens))
 
 
 def rows_at(

@@ -34,7 +34,7 @@ class Write(nl.NKIObject):
     keys: nl.NkiTensor  # SBUF [indexed_rows(tokens), KV heads, d] bf16, after RoPE
     values: nl.NkiTensor
     key_before: Any  # SBUF [1, KV heads, d]: the new token before the tile, if there is one
-    is_edge: bool  # the tile holds the first or last new token of a sequence
+    is_edge: bool  # the tile may hold the first or last new token of a sequence
     has_neighbours: bool = True  # false if no sequence has two new tokens
     slots: Any = None
     column: int = 0  # of `slots`
@@ -151,7 +151,8 @@ class Writer(nl.NKIObject):
     def begin(self, tile: int, slots: Slots, keys: nl.NkiTensor, values: nl.NkiTensor) -> Write:
         """Begin to write [128, KV heads, d] tiles; `finish_write` does the rest."""
         count = indexed_rows(min(TILE, self.tokens - tile * TILE))
-        is_edge = tile == 0 or (tile + 1) * TILE >= self.tokens
+        may_end = (tile + 1) * TILE >= self.tokens or self.table.cache.seq_lens != None
+        is_edge = tile == 0 or may_end
         write = Write(
             self.table.cache,
             self.heads,

@@ -9,6 +9,7 @@ from nkilib.kernels.arguments import (
     attention_geometry,
     check_caches,
     check_heads,
+    check_lengths,
     check_output_projection,
     check_projection,
     check_rope,
@@ -35,6 +36,7 @@ class Layer(nl.NKIObject):
     op_bias: Any
     k_scale: Any
     v_scale: Any
+    seq_lens: Any
 
 
 def check_layer(
@@ -52,6 +54,7 @@ def check_layer(
         layer.k_cache, layer.v_cache, layer.k_scale, layer.v_scale, kv_heads, block_size, d_head
     )
     capacity = check_tables(layer.block_tables, layer.prior_tokens, batch, tokens, block_size)
+    check_lengths(layer.seq_lens, batch)
     shape = attention_geometry(
         (batch, tokens, hidden), heads, capacity, layer.sink, scale, sliding_window
     )

@@ -6,6 +6,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
+from nkilib.kernels.finite import isolating_identity
 from nkilib.kernels.hardware import (
     BANK,
     HALF_TILE,
@@ -18,7 +19,7 @@ from nkilib.kernels.hardware import (
     sbuf,
 )
 from nkilib.kernels.lanes import apply, ramp
-from nkilib.kernels.tasks import Task
+from nkilib.kernels.tasks import Task, pause
 
 
 def repeat(tile: nl.NkiTensor, dim: int, count: int) -> nl.NkiTensor:
@@ -116,6 +117,7 @@ class Transpose(nl.NKIObject):
     dst: nl.NkiTensor  # SBUF [128 (feature), ceil(width / 128), rows]
     src: nl.NkiTensor  # [rows, width]; in SBUF, or in HBM if `by_dma`
     by_dma: bool  # trn2 and later: spares the Tensor engine, at a few microseconds' latency
+    identity: Any = None  # see `isolating_identity`
 
 
 def transpose_parts(width: int, by_dma: bool) -> int:
@@ -144,13 +146,24 @@ def _transpose_columns(work: Transpose, start: int, stop: int, width: int) -> No
     sources = []
     for index in range(count):
         sources.append(src[:, index, :])
-    tensor_transpose(dst, sources)
+    tensor_transpose(dst, sources, 1.0, work.identity)
 
 
-def transpose_tasks(dst: nl.NkiTensor, src: nl.NkiTensor, by_dma: bool) -> list[Task]:
-    """Tasks that carry out a `Transpose`, weighted in Tensor cycles."""
+def _isolate(work: Transpose, _: int) -> None:
+    work.identity = isolating_identity(work.src)
+
+
+def transpose_tasks(
+    dst: nl.NkiTensor, src: nl.NkiTensor, by_dma: bool, isolates: bool = False
+) -> list[Task]:
+    """Tasks that carry out a `Transpose`, weighted in Tensor cycles.
+
+    With `isolates`, a row that is not finite spoils no other, and may be overwritten in `src`.
+    """
     work = Transpose(dst, src, by_dma)
     tasks: list[Task] = []
+    if isolates and is_gen2() and src.shape[0] > 1:
+        tasks.extend([(1, _isolate, work, 0), pause(src.shape[1])])
     for part in range(transpose_parts(src.shape[1], by_dma)):
         tasks.append((1 if by_dma else BANK, transpose_part, work, part))
     return tasks
@@ -189,9 +202,11 @@ def fill_task(tile: nl.NkiTensor, value: float) -> Task:
     return (1, _fill, (tile, value), 0)
 
 
-def load_transposed_tasks(dst: nl.NkiTensor, src: nl.NkiTensor) -> tuple[list[Task], list[Task]]:
+def load_transposed_tasks(
+    dst: nl.NkiTensor, src: nl.NkiTensor, isolates: bool
+) -> tuple[list[Task], list[Task]]:
     """Bring HBM rows into a feature stack. Returns the DMA, and the work that waits for it."""
     if not is_gen2():
         return transpose_tasks(dst, src, True), []
     staged = sbuf(src.shape, src.dtype)
-    return [dma_task(staged, src)], transpose_tasks(dst, staged, False)
+    return [dma_task(staged, src)], transpose_tasks(dst, staged, False, isolates)

@@ -6,7 +6,7 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import Cache
+from nkilib.kernels.cache import Cache, length_of
 from nkilib.kernels.hardware import TILE, ceil_div, sbuf
 from nkilib.kernels.lanes import apply, combine, ramp, remainder
 from nkilib.kernels.moves import converted
@@ -80,19 +80,21 @@ def slots_to_read(table: Table, first_tile: int, tiles: int, reach: int) -> Slot
 
 
 def slots_to_write(
-    cache: Cache, places: Places, offsets: nl.NkiTensor, tokens: int, first_kept: Any
+    cache: Cache, places: Places, offsets: nl.NkiTensor, length: Any, first_kept: Any
 ) -> Slots:
-    """Slots of new tokens, which `offsets` numbers from 0 in each sequence of `tokens`."""
+    """Slots of new tokens, which `offsets` numbers from 0. `length` is a constant or a column."""
     lacks = lacks_block(cache, places)
-    lacks = combine(offsets, nl.greater_equal, float(tokens), nl.maximum, lacks)
+    lacks = combine(offsets, nl.greater_equal, length, nl.maximum, lacks)
     value_rows, key_rows, parity = rows_of(cache, places)
     indices = _indices(value_rows, _or_before(lacks, places.positions, first_kept))
     if not cache.is_packed:
         return Slots(indices, indices)
     # A pair is written once: by its odd token, or by the even one if that ends the sequence.
     is_even = apply(parity, nl.equal, 0.0, dtype=nl.uint8)
-    leaves_to_next = combine(offsets, nl.less, float(tokens - 1), nl.multiply, is_even)
-    lacks = combine(lacks, nl.maximum, 0.0, nl.maximum, leaves_to_next)
+    has_next = apply(offsets, nl.add, 1.0, nl.less, length)
+    lacks = combine(
+        lacks, nl.maximum, 0.0, nl.maximum, combine(parity, nl.equal, 0.0, nl.multiply, has_next)
+    )
     if first_kept != None:
         lacks = _or_before(
             lacks, combine(parity, nl.multiply, -1.0, nl.add, places.positions), first_kept
@@ -116,7 +118,8 @@ def first_position_kept(table: Table, tokens: int) -> Any:
     size = cache.block_size
     if tokens < size or cache.tables.shape[1] == 1:
         return None
-    end = apply(table.origin, nl.add, float(tokens), nl.minimum, _capacity(cache))
+    length = length_of(cache, table.sequence, tokens)
+    end = apply(table.origin, nl.add, length, nl.minimum, _capacity(cache))
     later_blocks = ceil_div(tokens, size)
     step = max(1, TILES_PER_LOOKUP * TILE // size)
     reused = sbuf((TILE, ceil_div(later_blocks, step)), nl.float32)
@@ -144,4 +147,5 @@ def slots_of_new_tiles(
 ) -> Slots:
     offsets = ramp(TILE, tiles, first_tile * TILE, 1, TILE)
     places = look_up_run(table, offsets, first_tile * TILE, (first_tile + tiles) * TILE)
-    return slots_to_write(table.cache, places, offsets, tokens, first_kept)
+    length = length_of(table.cache, table.sequence, tokens)
+    return slots_to_write(table.cache, places, offsets, length, first_kept)

@@ -273,10 +273,11 @@ def project(output: nl.NkiTensor, inputs: Inputs, matrix: Matrix, epilogue: Epil
 
 
 def project_on_all_cores(
-    output: nl.NkiTensor, inputs: nl.NkiTensor, weight: nl.NkiTensor, bias: Any
+    output: nl.NkiTensor, attention: nl.NkiTensor, weight: nl.NkiTensor, bias: Any, isolates: bool
 ) -> None:
-    """This core's share of output = inputs @ weight + bias, all in 16 bits."""
-    project(output, Inputs(inputs, inputs.dtype), Matrix(weight, weight.dtype), Epilogue(bias))
+    """This core's share of output = attention @ weight + bias, for bf16 [batch, tokens, ...]."""
+    inputs = Inputs(attention.flatten_dims(0, 1), attention.dtype, None, isolates)
+    project(output.flatten_dims(0, 1), inputs, Matrix(weight, weight.dtype), Epilogue(bias))
 
 
 def own_range(count: int, unit: int = 32) -> Span:

@@ -61,6 +61,8 @@ class Expected:
         priors = np.broadcast_to(self._before["prior_tokens"].ravel(), batch)
         self._positions = np.add.outer(priors, np.arange(tokens))
         self._tables = self._before["block_tables"]
+        lengths = self._before.get("seq_lens", np.full((batch, 1), tokens))
+        self._is_real = np.arange(tokens) < lengths
         self._defined = np.isfinite(self.reference.output).all(axis=(1, 2))
         broken = np.flatnonzero(~self._defined & (self._tables >= 0).any(axis=1))
         if broken.size:  # only an idle row may go unjudged
@@ -95,7 +97,7 @@ class Expected:
         if output.shape != wanted.shape:
             raise MismatchError(f"output has shape {output.shape}, not {wanted.shape}")
         errors = _relative(output.astype(np.float64) - wanted, wanted)
-        return np.where(self._defined[:, None], errors, 0.0)
+        return np.where(self._defined[:, None] & self._is_real, errors, 0.0)
 
     def _stored_errors(self, name: str, scale_name: str, exact: np.ndarray) -> np.ndarray:
         """Relative error of each token's worst head beyond correct rounding, [B, S]."""
@@ -106,9 +108,10 @@ class Expected:
         if scale_name in self._before:
             exact = exact / float(self._before[scale_name].flat[0])
         errors = np.zeros(self._positions.shape)
-        for row, (table, positions) in enumerate(zip(self._tables, self._positions, strict=True)):
+        for row, (table, is_real) in enumerate(zip(self._tables, self._is_real, strict=True)):
+            positions, held = self._positions[row, is_real], exact[row, is_real]
             codes = read_cache(cache, table, positions)
-            wanted = np.clip(exact[row], -largest, largest)
+            wanted = np.clip(held, -largest, largest)
             binade = np.floor(np.log2(np.maximum(np.abs(wanted), float(info.smallest_normal))))
             half_step = 2.0 ** (binade - info.nmant - 1)
             excess = np.maximum(np.abs(codes - wanted) - half_step, 0)
@@ -122,7 +125,7 @@ class Expected:
             is_dead = _last_with_same(blocks, positions) // block_size > positions // block_size
             is_last = _last_with_same(slots, positions) == positions
             stored = (blocks >= 0) & is_last & ~(is_dead & untouched)
-            errors[row, stored] = _relative(excess, exact[row]).max(axis=1)[stored]
+            errors[row, is_real] = np.where(stored, _relative(excess, held).max(axis=1), 0.0)
         return errors
 
     def _stray_writes(self) -> Iterator[str]:
@@ -131,8 +134,9 @@ class Expected:
             changed = array.view(bits) != self._before[name].view(bits)
             if name in _CACHES:
                 allowed = np.zeros(self.reference.keys.shape[1:], bool)
-                for table, positions in zip(self._tables, self._positions, strict=True):
-                    write_slots(changed, table, positions, allowed)
+                for row, is_real in enumerate(self._is_real):
+                    positions = self._positions[row, is_real]
+                    write_slots(changed, self._tables[row], positions, allowed[is_real])
             if changed.any():
                 yield (
                     f"{name} changed outside the new tokens' slots: {changed.sum()} elements, "

@@ -29,7 +29,5 @@ def output_projection(
         expect("op_bias", op_bias, [(1, hidden)], [nl.bfloat16])
     check_size(batch * tokens, depth, hidden)
     output = nl.ndarray((batch, tokens, hidden), dtype=nl.bfloat16, buffer=nl.shared_hbm)
-    project_on_all_cores(
-        output.flatten_dims(0, 1), attention.flatten_dims(0, 1), op_weight, op_bias
-    )
+    project_on_all_cores(output, attention, op_weight, op_bias, True)
     return output

@@ -5,6 +5,7 @@ import nki.language as nl
 
 from nkilib.kernels.arguments import (
     attention_geometry,
+    check_lengths,
     check_paged_inputs,
     expect,
     expect_rank,
@@ -30,6 +31,7 @@ def paged_attention(
     sliding_window: int = 128,
     k_scale: nl.NkiTensor = None,
     v_scale: nl.NkiTensor = None,
+    seq_lens: nl.NkiTensor = None,
 ) -> nl.NkiTensor:
     """Attention as [B, S, Hq d] bf16, from what `qkv_rope` returns. The caches are only read.
 
@@ -40,6 +42,7 @@ def paged_attention(
         k, v, k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale
     )
     batch, tokens, kv_heads, d_head = k.shape
+    check_lengths(seq_lens, batch)
     expect_rank("q", q, 4, "[batch, tokens, query heads, d]")
     q_heads = q.shape[2]
     expect("q", q, [(batch, tokens, q_heads, d_head)], [nl.bfloat16])
@@ -49,7 +52,7 @@ def paged_attention(
     check_instruction_limit(shape)
     plan = plan_prefill(shape, core_index(), core_count(), False)
 
-    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
+    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
     output = nl.ndarray((batch, tokens, q_heads * d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
     ends = Ends(shape, Source(given=(q, k, v)), cache, sink, None, output, plan.stretch_tiles)
     for part in plan.passes:

@@ -40,5 +40,6 @@ def qkv_rope(
         source = projected_source(
             shape, part.heads, hidden_states, qkv_weight, qkv_bias, cos_cache, sin_cache
         )
+        source.isolates = True
         project_and_store(shape, source, part, (q, k, v))
     return q, k, v

@@ -36,6 +36,7 @@ def swa_fused_cte(
     d_head: int = 64,
     k_scale: nl.NkiTensor = None,
     v_scale: nl.NkiTensor = None,
+    seq_lens: nl.NkiTensor = None,
 ) -> tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]:
     """QKV projection, RoPE, attention with sinks, output projection and the cache write.
 
@@ -62,20 +63,23 @@ def swa_fused_cte(
         d_head: 64 or 128.
         k_scale: [1, 1] or [128, 1] fp32, for an FP8 cache only: value = code x scale.
         v_scale: Likewise.
+        seq_lens: [B, 1] int32, how many of each sequence's S tokens are real; or None for all.
+            The rest may hold anything, NaN included. They are not stored, and their output is
+            unspecified.
 
     Returns:
         The output [B, S, H] bf16, and `k_cache` and `v_cache` themselves, updated in place.
     """
     layer = Layer(
         hidden_states, qkv_weight, op_weight, k_cache, v_cache, block_tables, cos_cache,
-        sin_cache, sink, prior_tokens, qkv_bias, op_bias, k_scale, v_scale,
+        sin_cache, sink, prior_tokens, qkv_bias, op_bias, k_scale, v_scale, seq_lens,
     )  # fmt: skip
     heads = (num_q_heads, num_kv_heads, d_head)
     shape = check_layer(layer, scale, sliding_window, block_size, heads)
     check_instruction_limit(shape)
     plan = plan_prefill(shape, core_index(), core_count(), True)
 
-    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
+    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
     output = nl.ndarray(hidden_states.shape, dtype=nl.bfloat16, buffer=nl.shared_hbm)
     stored = output
     output_weights = None
@@ -91,12 +95,11 @@ def swa_fused_cte(
         source = projected_source(
             shape, part.heads, hidden_states, qkv_weight, qkv_bias, cos_cache, sin_cache
         )
+        source.isolates = seq_lens != None
         run_pass(Ends(shape, source, cache, sink, output_weights, stored, plan.stretch_tiles), part)
 
     if not plan.fuses_output:
         if core_count() > 1:
             nisa.core_barrier(data=stored, cores=(0, 1))
-        project_on_all_cores(
-            output.flatten_dims(0, 1), stored.flatten_dims(0, 1), op_weight, op_bias
-        )
+        project_on_all_cores(output, stored, op_weight, op_bias, shape.batch > 1)
     return output, k_cache, v_cache

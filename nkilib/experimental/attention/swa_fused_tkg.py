@@ -30,15 +30,17 @@ def swa_fused_tkg(
     d_head: int = 64,
     k_scale: nl.NkiTensor = None,
     v_scale: nl.NkiTensor = None,
+    seq_lens: nl.NkiTensor = None,
 ) -> tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]:
     """`swa_fused_cte` for 1 to 8 new tokens per sequence, with the same arguments and results.
 
     Weights are read once per call, and a sliding layer reads only its window. A sequence whose
-    table is all -1 is idle: it writes nothing. Its rows of the inputs must still be finite.
+    table is all -1 is idle: it writes nothing. A token that is not finite spoils only its own
+    output and that of the later tokens of its sequence.
     """
     layer = Layer(
         hidden_states, qkv_weight, op_weight, k_cache, v_cache, block_tables, cos_cache,
-        sin_cache, sink, prior_tokens, qkv_bias, op_bias, k_scale, v_scale,
+        sin_cache, sink, prior_tokens, qkv_bias, op_bias, k_scale, v_scale, seq_lens,
     )  # fmt: skip
     heads = (num_q_heads, num_kv_heads, d_head)
     shape = check_layer(layer, scale, sliding_window, block_size, heads)

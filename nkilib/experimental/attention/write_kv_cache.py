@@ -3,7 +3,7 @@
 import nki
 import nki.language as nl
 
-from nkilib.kernels.arguments import check_paged_inputs
+from nkilib.kernels.arguments import check_lengths, check_paged_inputs
 from nkilib.kernels.cache import describe_cache, load_priors, load_scales, prior_of
 from nkilib.kernels.cache_write import Writer, write_from_hbm
 from nkilib.kernels.geometry import Heads
@@ -24,6 +24,7 @@ def write_kv_cache(
     prior_tokens: nl.NkiTensor,
     k_scale: nl.NkiTensor = None,
     v_scale: nl.NkiTensor = None,
+    seq_lens: nl.NkiTensor = None,
 ) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     """Store K and V [B, S, Hkv, d] bf16 after the prior, and return the caches themselves.
 
@@ -31,7 +32,8 @@ def write_kv_cache(
     """
     check_paged_inputs(k, v, k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
     batch, tokens, kv_heads, _ = k.shape
-    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
+    check_lengths(seq_lens, batch)
+    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
     load_priors(cache)
     load_scales(cache)
     for span in token_spans(batch, tokens, core_index(), core_count()):

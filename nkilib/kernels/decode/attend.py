@@ -28,15 +28,26 @@ from nkilib.kernels.decode.cohorts import (
     look_up,
     sinks_of_pack,
 )
+from nkilib.kernels.decode.faults import new_faults, note_runs, poison_by_token, without_faults
 from nkilib.kernels.decode.features import Features, head_runs, stacked_heads
-from nkilib.kernels.decode.gather import Group, byte_tokens, clean, gather, transposed_keys
+from nkilib.kernels.decode.gather import (
+    Group,
+    byte_tokens,
+    clean,
+    gather,
+    transposed_keys,
+    zero_bad_runs,
+)
 from nkilib.kernels.decode.halves import floor_peak, merged_with_other_core
 from nkilib.kernels.decode.plan import GATHERS_AHEAD, DecodePlan
+from nkilib.kernels.finite import zero_unbounded
 from nkilib.kernels.geometry import Geometry, Heads, group_size
 from nkilib.kernels.hardware import BANK, HALF_TILE, TILE, ceil_div, core_count, is_gen2, sbuf
 from nkilib.kernels.lanes import apply
+from nkilib.kernels.linear.operands import slices_of
 from nkilib.kernels.masks import Mask, column_numbers, make_mask, part_of
 from nkilib.kernels.moves import engine_copy, identity_matrix, tensor_transpose, transposed_in_psum
+from nkilib.kernels.projection import piece_bounds
 from nkilib.kernels.tasks import run
 
 _GROUPS_PER_LOOKUP = 32
@@ -82,6 +93,7 @@ class Attention(nl.NKIObject):
     byte_tokens: Any = None
     identity: Any = None  # on trn1, for narrow transposes and packed keys
     numbers: Any = None  # for masks
+    faults: Any = None  # None if a tile of scores holds a single token
 
 
 def plan_attention(
@@ -138,6 +150,9 @@ def begin_look_ups(attention: Attention) -> None:
     widest = plan.cohort_sequences * max(plan.group_runs * plan.run, cohorts.shape.tokens)
     attention.numbers = column_numbers(widest)
     find_bounds(cohorts, attention.sink != None)
+    if plan.cohort_tokens > 1:
+        tokens = plan.tokens[1] - plan.tokens[0]
+        attention.faults = new_faults(tokens, cohorts.shape.tokens, plan.cohort_tokens, plan.runs)
 
 
 def _gather(attention: Attention, index: int) -> None:
@@ -175,8 +190,18 @@ def _clean(attention: Attention, index: int) -> None:
     if index >= len(attention.visits):
         return
     visit = attention.visits[index]
-    if visit.group != None:
-        clean(visit.group, attention.byte_tokens)
+    group = visit.group
+    if group == None:
+        return
+    clean(group, attention.byte_tokens)
+    plan = attention.cohorts.plan
+    if plan.cohort_sequences > 1:
+        # Later chips transpose and mask without arithmetic, so there a bad key harms no one else.
+        for words in [group.raw_keys, group.values] if is_gen2() else [group.values]:
+            mask = zero_bad_runs(words, group.cache.dtype)
+            note_runs(
+                attention.faults, mask, visit.start - plan.tokens[0], visit.stop - plan.tokens[0]
+            )
 
 
 def _prepare(attention: Attention, index: int) -> None:
@@ -253,6 +278,10 @@ def _arrange_pack(attention: Attention, pack: Pack) -> None:
     pack.values = stacked_heads(
         features, shape.q_heads + shape.kv_heads + pack.heads.first_kv, count
     )
+    if attention.faults != None:
+        pack.values = without_faults(attention.faults, pack.values)
+        if is_gen2():
+            pack.keys = without_faults(attention.faults, pack.keys)
     if cache.is_packed:
         pack.keys = apply(
             pack.keys, nl.multiply, cache.k_inverse[: count * d_head, :], dtype=nl.bfloat16
@@ -314,16 +343,28 @@ def _place_result(attention: Attention, visit: Visit) -> None:
             _scaled_copy(places[0], src, attention.cohorts.cache.v_scale, head * d_head, places[1])
 
 
+def _zero_bad_queries(features: Features) -> None:
+    """trn1's transposes would spread their scores. Their keys are bad too, and note the fault."""
+    shape = features.shape
+    own = features.heads[:, :, features.wanted[0] : features.wanted[1]]
+    for rows in piece_bounds(0, shape.q_heads * shape.d_head, max(1, BANK // own.shape[2])):
+        queries = slices_of(own, rows)
+        zero_unbounded(queries, queries)
+
+
 def attend(attention: Attention) -> None:
     """Fill `attention.output`. Call `prepare_first_visit` first."""
     plan = attention.cohorts.plan
     visits = attention.visits
     if core_count() > 1:
         nisa.memset(dst=attention.output, value=0.0, engine=nisa.engine.vector)
+    if attention.faults != None and is_gen2():
+        _zero_bad_queries(attention.features)
     for index in range(1, GATHERS_AHEAD):
         _gather(attention, index)
     pipeline = Pipeline()
     state = None
+    poison = None
     for index in range(len(visits) + PIPELINE_DEPTH):
         unit = None
         if index < len(visits):
@@ -340,3 +381,8 @@ def attend(attention: Attention) -> None:
         run(tasks[:middle] + [(1, _prepare, attention, index + 1)] + tasks[middle:])
         if index >= PIPELINE_DEPTH:
             _place_result(attention, visits[index - PIPELINE_DEPTH])
+        if index == len(visits) - 1 and attention.faults != None:
+            poison = poison_by_token(attention.faults, attention.cohorts.shape.tokens)
+    if poison != None:  # one feature is enough, since the output projection sums them all
+        first = attention.output[:1, 0, plan.tokens[0] : plan.tokens[1]]
+        nisa.tensor_tensor(dst=first, data1=first, data2=poison, op=nl.add)

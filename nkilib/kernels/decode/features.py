@@ -11,9 +11,10 @@ from typing import Any
 import nki.isa as nisa
 import nki.language as nl
 
+from nkilib.kernels.finite import isolating_identity
 from nkilib.kernels.fused import Layer
 from nkilib.kernels.geometry import Geometry
-from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, matmul, psum, sbuf
+from nkilib.kernels.hardware import BANK, TILE, ceil_div, core_count, is_gen2, matmul, psum, sbuf
 from nkilib.kernels.moves import (
     as_bulk,
     dma_task,
@@ -87,7 +88,11 @@ def _transpose_tables(features: Features, _: int) -> None:
         upper = tiled[:, 1, :, d_head // 2 :]
         scalar_copy(upper, upper, -1.0)
         sources = [tiled[:, 0].flatten_dims(1, 2), tiled[:, 1].flatten_dims(1, 2)]
-        tensor_transpose(features.cos_sin[:, :, index * TILE : index * TILE + tokens], sources)
+        identity = None
+        if is_gen2() and tokens > 1:
+            identity = isolating_identity(tiled.flatten_dims(1, 3))
+        dst = features.cos_sin[:, :, index * TILE : index * TILE + tokens]
+        tensor_transpose(dst, sources, 1.0, identity)
 
 
 def _rotate(dst: nl.NkiTensor, heads: nl.NkiTensor, cos_sin: nl.NkiTensor, d_head: int) -> None:
@@ -193,7 +198,7 @@ def plan_features(
     for start in range(0, tokens, TILE):
         stop = min(tokens, start + TILE)
         arrival, work = load_transposed_tasks(
-            inputs[:, :, start:stop], hidden[start:stop, rows[0] : rows[1]]
+            inputs[:, :, start:stop], hidden[start:stop, rows[0] : rows[1]], True
         )
         if start == 0:
             loads = arrival

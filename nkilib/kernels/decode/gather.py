@@ -12,6 +12,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.cache import Cache, gather_rows
+from nkilib.kernels.finite import bounded_rows, mask_rows
 from nkilib.kernels.geometry import Heads
 from nkilib.kernels.hardware import BANK, TILE, indexed_rows, is_gen2, matmul, psum, sbuf
 from nkilib.kernels.lanes import apply, combine
@@ -77,12 +78,15 @@ def gather(group: Group) -> None:
     group.raw_values = _gather(group, group.cache.v_cache)
 
 
-def _cleaned(raw: nl.NkiTensor, mask: nl.NkiTensor) -> nl.NkiTensor:
-    """[runs, rows, heads * words] int32, from [runs, heads, ...] and a mask word for each row."""
+def _mask_words(dst: nl.NkiTensor, raw: nl.NkiTensor, mask: nl.NkiTensor) -> nl.NkiTensor:
+    """Fill int32 `dst` from [runs, heads, ...] and a mask word for each row.
+
+    Returns it as [runs, rows, heads * words].
+    """
     rows = mask.shape[1]
     heads = raw.shape[1]
     words = raw.view(nl.int32).reshape_dim(2, (rows, -1)).permute((0, 2, 1, 3))
-    result = sbuf(words.shape, nl.int32)
+    result = dst.reshape_dim(1, tuple(words.shape[1:]))
     nisa.tensor_tensor(
         dst=result,
         data1=words,
@@ -151,5 +155,16 @@ def clean(group: Group, owners: nl.NkiTensor) -> None:
     nisa.tensor_copy(dst=masks, src=live.view(nl.int32), engine=nisa.engine.vector)
     value_mask = masks[:, : group.run]
     key_mask = masks[:, group.run :] if group.cache.is_packed else value_mask
-    group.raw_keys = _cleaned(group.raw_keys, key_mask)
-    group.values = _cleaned(group.raw_values, value_mask).view(group.cache.dtype)
+    words = group.raw_values.view(nl.int32).size // group.count
+    keys = sbuf((group.count, words), nl.int32)
+    values = sbuf((group.count, words), nl.int32)
+    group.raw_keys = _mask_words(keys, group.raw_keys, key_mask)
+    group.values = _mask_words(values, group.raw_values, value_mask).view(group.cache.dtype)
+
+
+def zero_bad_runs(words: nl.NkiTensor, dtype: Any) -> nl.NkiTensor:
+    """Zero the runs of cleaned K or V that are not finite, and return their row mask."""
+    flat = words.flatten_dims(1, 2)
+    mask = bounded_rows(flat.view(dtype))
+    mask_rows(flat, flat, mask)
+    return mask

@@ -37,6 +37,7 @@ def decode_layer(shape: Geometry, layer: Layer, output: nl.NkiTensor) -> None:
         layer.prior_tokens,
         layer.k_scale,
         layer.v_scale,
+        layer.seq_lens,
     )
     plan = plan_decode(shape, cache.is_packed, core_index(), core_count())
     load_priors(cache)

@@ -11,7 +11,7 @@ from nkilib.kernels.decode.cohorts import priors_of
 from nkilib.kernels.decode.features import Features, stacked_heads
 from nkilib.kernels.geometry import Geometry, Heads
 from nkilib.kernels.hardware import TILE, indexed_rows, sbuf
-from nkilib.kernels.lanes import apply, combine, quotient, ramp, remainder
+from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
 from nkilib.kernels.moves import tensor_transpose
 from nkilib.kernels.slots import Slots, slots_to_write
 from nkilib.kernels.tables import look_up_each
@@ -44,7 +44,10 @@ def find_destinations(
         if indexed_rows(count) > count:  # steps past a sequence's last are dropped
             is_padding = apply(tokens, nl.greater_equal, float(sequence * shape.tokens + count))
             steps = combine(is_padding, nl.multiply, float(shape.tokens), nl.add, steps)
-        slots = slots_to_write(cache, places, steps, shape.tokens, None)
+        length = float(shape.tokens)
+        if cache.seq_lens != None:
+            length = apply(pick(cache.lengths[: owners.shape[0], :], owners), nl.minimum, length)
+        slots = slots_to_write(cache, places, steps, length, None)
         destinations.append(Destination(sequence * shape.tokens, count, slots))
     return destinations
 

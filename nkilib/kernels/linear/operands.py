@@ -33,6 +33,7 @@ class Inputs(nl.NKIObject):
     data: nl.NkiTensor  # HBM [tokens, depth]
     dtype: Any  # as multiplied
     inverse_scale: Any = None  # SBUF [128, 1] fp32, if they are quantized on their way in
+    isolates: bool = True  # a token that is not finite must not spoil the others
 
 
 @dataclass
@@ -59,7 +60,7 @@ def _stack(slices: int, width: int, dtype: Any) -> nl.NkiTensor:
     return sbuf((TILE, slices, ceil_div(width, _PITCH) * _PITCH), dtype)[:, :, :width]
 
 
-def _transpose_into(arrival: Arrival, dst: nl.NkiTensor, src: nl.NkiTensor) -> None:
+def _transpose_into(arrival: Arrival, dst: nl.NkiTensor, src: nl.NkiTensor, isolates: bool) -> None:
     """Plan the way of up to 128 rows of HBM into a stack."""
     if not is_gen2() and dst.dtype == src.dtype and element_bytes(src.dtype) == 2:
         arrival.loads.extend(transpose_tasks(dst, src, True))
@@ -67,7 +68,7 @@ def _transpose_into(arrival: Arrival, dst: nl.NkiTensor, src: nl.NkiTensor) -> N
     # One-byte types do not transpose as they are (rule I5), so the DMA widens them.
     staged = sbuf(src.shape, nl.bfloat16 if is_fp8(src.dtype) else src.dtype)
     arrival.loads.append(dma_task(staged, src))
-    arrival.preparation.extend(transpose_tasks(dst, staged, False))
+    arrival.preparation.extend(transpose_tasks(dst, staged, False, isolates))
 
 
 def _quantize(work: tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor], _: int) -> None:
@@ -80,10 +81,10 @@ def load_inputs(inputs: Inputs, tokens: Span, features: Span) -> Arrival:
     count, depth = source.shape
     arrival = Arrival(_stack(ceil_div(depth, TILE), count, inputs.dtype), [], [])
     if inputs.inverse_scale == None:
-        _transpose_into(arrival, arrival.tile, source)
+        _transpose_into(arrival, arrival.tile, source, inputs.isolates)
         return arrival
     wide = _stack(ceil_div(depth, TILE), count, source.dtype)
-    _transpose_into(arrival, wide, source)
+    _transpose_into(arrival, wide, source, inputs.isolates)
     for rows in piece_bounds(0, depth, ceil_div(depth, TILE)):
         work = (slices_of(arrival.tile, rows), slices_of(wide, rows), inputs.inverse_scale)
         arrival.preparation.append((rows[1] - rows[0], _quantize, work, 0))
@@ -126,7 +127,7 @@ def load_weights(matrix: Matrix, rows: Span, columns: Span) -> Arrival:
         for start in range(0, width, TILE):
             stop = min(width, start + TILE)
             source = weight[columns[0] + start : columns[0] + stop, rows[0] : rows[1]]
-            _transpose_into(arrival, tile[:, :, start:stop], source)
+            _transpose_into(arrival, tile[:, :, start:stop], source, False)
         return arrival
     if matrix.layout == "packed":
         source = _packed_rows(weight, rows, columns)

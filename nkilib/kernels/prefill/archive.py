@@ -17,7 +17,7 @@ from nkilib.kernels.hardware import TILE, is_gen2, sbuf
 from nkilib.kernels.moves import copy_rows, repeat, scalar_copy
 from nkilib.kernels.prefill.state import Sequence, Work, filling_array, transposed_keys
 
-SHIFT_ROWS = 2  # a row's maximum is subtracted as two bf16 terms
+SHIFT_ROWS = 3  # a row's maximum is subtracted as bf16 terms, of which three hold any fp32
 
 
 @dataclass

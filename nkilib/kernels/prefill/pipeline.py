@@ -19,10 +19,19 @@ from typing import Any
 import nki.language as nl
 
 from nkilib.kernels.attention import Pipeline, negated_sinks
-from nkilib.kernels.cache import Cache, load_priors, load_scales, prior_of, wait_for_other_core
+from nkilib.kernels.cache import (
+    Cache,
+    length_of,
+    load_priors,
+    load_scales,
+    prior_of,
+    wait_for_other_core,
+)
 from nkilib.kernels.cache_write import Writer, finish_write
+from nkilib.kernels.finite import mask_rows
 from nkilib.kernels.geometry import Geometry, first_key_tile, is_narrow, prior_reach
 from nkilib.kernels.hardware import TILE, is_gen2, sbuf
+from nkilib.kernels.lanes import apply, ramp
 from nkilib.kernels.moves import feature_stack, load_broadcast, scalar_copy, transpose_tasks
 from nkilib.kernels.prefill.archive import new_archive, publish_wide
 from nkilib.kernels.prefill.cache_read import PriorReader
@@ -119,6 +128,15 @@ def _begin_history(work: Work, _: int) -> None:
         sequence.history = new_archive(sequence)
 
 
+def _zero_padding(work: Work, _: int) -> None:
+    """Causality hides the tokens past a sequence's length, but only if they are finite."""
+    sequence = work.sequence
+    length = length_of(sequence.prior.table.cache, sequence.span.sequence, sequence.shape.tokens)
+    offsets = ramp(TILE, 1, work.tile.index * TILE, 1, 0)
+    mask = apply(offsets, nl.less, length, nl.multiply, -1.0, nl.int32)
+    mask_rows(work.tile.features, work.tile.features, mask)
+
+
 def _separate_keys(work: Work, _: int) -> None:
     """K and V outlive Q by several rounds, so they move to a tile of their own."""
     features = work.tile.features
@@ -149,6 +167,8 @@ def _finish_write(work: Work, _: int) -> None:
 def _publish_tasks(ends: Ends, work: Work) -> list[Task]:
     """Make a tile ready for attention."""
     tasks: list[Task] = [(1, _separate_keys, work, 0)]
+    if ends.cache.seq_lens != None:
+        tasks = [(1, _zero_padding, work, 0)] + tasks
     if work.has_queries:
         count = work.tile.heads.q_count
         queries = work.tile.features[:, :count, :].flatten_dims(1, 2)

@@ -41,6 +41,7 @@ class Source(nl.NKIObject):
     cos: Any = None  # HBM [batch, tokens, d]
     sin: Any = None
     given: Any = None  # HBM Q, K and V, each [batch, tokens, heads, d]
+    isolates: bool = False  # a token that is not finite must not spoil the others' projections
 
 
 @dataclass
@@ -103,7 +104,9 @@ def load_tasks(source: Source, tile: TokenTile) -> tuple[list[Task], list[Task]]
     depth = source.hidden.shape[2]
     slices = source.weights.slices
     tile.hidden = feature_stack(len(slices) * TILE)[:, :, : tile.count]
-    loads, transposes = load_transposed_tasks(tile.hidden, tile_rows(source.hidden, tile))
+    loads, transposes = load_transposed_tasks(
+        tile.hidden, tile_rows(source.hidden, tile), source.isolates
+    )
     rows = (len(slices) - 1) * TILE + slices[-1].shape[0]
     if rows > depth:
         # The feature that the bias row multiplies.

@@ -3,7 +3,7 @@
     sweep 1  Tensor: Q.T K, query-major                Vector: the rows' running maxima
     sweep 2  Tensor: K.T Q - maximum, key-major, P V   Scalar: exp, from PSUM to SBUF
 
-The maximum rides in two more rows of Q, against rows of ones in K. Key-major probabilities are
+The maximum rides in three more rows of Q, against rows of ones in K. Key-major probabilities are
 what P V needs, so nothing is transposed, and with the true maximum known nothing is rescaled.
 The second Q.T K costs the Tensor engine what transposing P would. One tile's first sweep runs
 beside the second sweep of the tile before it, which keeps both other engines busy.
@@ -16,6 +16,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.attention import multiply_keys
+from nkilib.kernels.formats import inverse_of
 from nkilib.kernels.geometry import first_key_tile
 from nkilib.kernels.hardware import BANK, TILE, ceil_div, is_gen2, matmul, psum, sbuf, share
 from nkilib.kernels.lanes import combine
@@ -28,7 +29,6 @@ from nkilib.kernels.tasks import Step, Task, between, interleave, pause, prefetc
 
 _TILES_PER_BANK = BANK // TILE
 _HEADS_PER_STRIP = _TILES_PER_BANK
-_LEAST_TOTAL = 1e-30  # under a huge sink the rounded maximum can take every term to 0
 _LATENCY = 24  # of a few dependent instructions, in the tasks' unit of 128 x 128 scores
 
 
@@ -144,18 +144,19 @@ def _copy_queries(queries: Queries, _: int) -> None:
 
 
 def _split_peaks(queries: Queries, _: int) -> None:
-    """Write each negated maximum as two bf16 terms."""
+    """Write each negated maximum as bf16 terms that add up to it exactly."""
     sequence = queries.work.sequence
     terms = sbuf((TILE, SHIFT_ROWS, queries.count), nl.bfloat16)
-    high = terms[:, 0, :]
-    low = terms[:, 1, :]
-    nisa.tensor_scalar(high, queries.peak, nl.multiply, -1.0, engine=nisa.engine.vector)
-    nisa.scalar_tensor_tensor(low, queries.peak, nl.multiply, -1.0, nl.subtract, high)
+    rest = queries.peak
+    for row in range(SHIFT_ROWS):
+        if row > 0:
+            rest = combine(rest, nl.multiply, 1.0, nl.add, terms[:, row - 1, :])
+        nisa.tensor_scalar(terms[:, row, :], rest, nl.multiply, -1.0, engine=nisa.engine.vector)
     queries.terms = terms.flatten_dims(1, 2)
-    # The sink must see the same rounded maximum as the keys.
-    shift = combine(high, nl.multiply, 1.0, nl.add, low)
     sinks = sequence.negated_sinks[:, queries.first : queries.first + queries.count]
-    queries.sink_terms = combine(shift, nl.multiply, sequence.shape.scale, nl.subtract, sinks)
+    queries.sink_terms = combine(
+        queries.peak, nl.multiply, -sequence.shape.scale, nl.subtract, sinks
+    )
 
 
 def _place_peaks(queries: Queries, _: int) -> None:
@@ -232,8 +233,8 @@ def _weigh(strip: Strip, _: int) -> None:
 
 def _invert_totals(queries: Queries, _: int) -> None:
     sums = queries.weighted[:, :, queries.weighted.shape[2] - 1]
-    queries.inverses = combine(sums, nl.maximum, _LEAST_TOTAL, nl.add, queries.sink_terms)
-    nisa.reciprocal(dst=queries.inverses, data=queries.inverses)
+    totals = combine(sums, nl.multiply, 1.0, nl.add, queries.sink_terms)
+    queries.inverses = inverse_of(totals)
 
 
 def _normalise(queries: Queries, head: int) -> None:
