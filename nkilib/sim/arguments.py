@@ -26,8 +26,8 @@ GEN2_HBM_TENSOR_BYTES = 2**31
 def hbm_storage(
     launch: Launch, size: int, dtype: str, name: str, source: Source | None = None
 ) -> Storage:
-    if launch.strict and launch.target.generation == 2 and size > GEN2_HBM_TENSOR_BYTES:
-        raise strict_violation("M8", f"an HBM tensor of {size:,} bytes exceeds trn1's 2 GB", source)
+    if launch.target.generation == 2 and size > GEN2_HBM_TENSOR_BYTES:
+        launch.report("M8", f"an HBM tensor of {size:,} bytes exceeds trn1's 2 GB", source)
     storage = Storage(Buffer("hbm", 1, size, None, name), dtype)
     storage.history = History(size)
     return storage

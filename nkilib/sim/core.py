@@ -10,12 +10,13 @@ import numpy as np
 
 from nkilib.sim import dtypes
 from nkilib.sim.constants import NKIObject
+from nkilib.sim.context import current_core
 from nkilib.sim.coverage import Coverage
 from nkilib.sim.errors import Source, kernel_line, strict_violation, violation
 from nkilib.sim.hbm import Touch
 from nkilib.sim.operand import Operand
 from nkilib.sim.registers import VirtualRegister
-from nkilib.sim.trace import Engine, Instruction
+from nkilib.sim.trace import Access, Engine, Instruction
 
 if TYPE_CHECKING:
     from nkilib.sim.launch import Launch
@@ -24,6 +25,8 @@ MAX_INSTRUCTIONS = 5_000_000
 # Timing-only mode still computes results this small, since indices may be derived from them.
 SMALL_ELEMENTS = 16_384
 _INDEX_LIKE = dtypes.INTEGERS | {"float32"}
+# Instructions whose result only comes from a table that an operand indexes.
+_LOOK_UPS = ("nc_n_gather", "local_gather")
 _CHIPS = {2: "trn1 and inf2", 3: "trn2", 4: "trn3"}
 
 
@@ -34,10 +37,11 @@ class ValuesNeeded(Exception):
 class NkiInstruction(NKIObject):
     """What an instruction returns. Program order already satisfies any `depends_on`."""
 
-    __slots__ = ("_scope", "computes")
+    __slots__ = ("_position", "_scope", "computes")
 
-    def __init__(self, handle: object = None, computes: bool = False) -> None:
+    def __init__(self, handle: object = None, computes: bool = False, position: int = -1) -> None:
         self._scope = handle
+        self._position = position
         self.computes = computes
 
     def depends_on(self, *producers: NkiInstruction) -> NkiInstruction:
@@ -46,6 +50,8 @@ class NkiInstruction(NKIObject):
                 raise violation("S1", f"{producer!r} is not the result of an nki.isa call")
             if producer._scope is not None and producer._scope is not self._scope:
                 raise violation("I22", "a dependency cannot lead out of a dynamic loop")
+        waits = current_core().program.producers.setdefault(self._position, [])
+        waits += [producer._position for producer in producers]
         return self
 
 
@@ -56,7 +62,9 @@ class Core:
         self.target = launch.target
         self.generation = launch.target.generation
         self.strict = launch.strict
-        self.instructions: list[Instruction] = []
+        self.report = launch.report
+        self.program = launch.programs[rank]
+        self.instructions = self.program.instructions
         self.scope: object = None  # the current iteration of a dynamic loop
         self.in_no_reorder = False
         self.trip_counts: list[tuple[int, Source]] = []
@@ -109,9 +117,16 @@ class Core:
         """
         source = kernel_line()
         read_accesses, write_accesses, indices = [], [], []
+        from_fraction = may_move = False
         for operand in reads:
             if isinstance(operand, Operand):
                 storage = operand.storage
+                if storage.groups is not None:
+                    storage.groups.note_read(operand.region)
+                elif storage.may_move:
+                    may_move = True
+                if storage.from_fraction:
+                    from_fraction = name not in _LOOK_UPS
                 if not storage.complete or storage.history or storage.scope is not self.scope:
                     self._check_read(operand, source)
                 read_accesses.append(operand.access)
@@ -119,9 +134,13 @@ class Core:
                     indices.append(operand.index)
             elif isinstance(operand, VirtualRegister):
                 read_accesses.append(operand._access)
+        if may_move and len(read_accesses) > 1 and engine != "tensor" and engine != "dma":
+            self._check_bases(read_accesses)
         computes = self.launch.compute or self._worth_computing(writes, reads)
         for operand in writes:
             self._note_write(operand, source, engine, computes)
+            if from_fraction != operand.storage.from_fraction:
+                operand.storage.from_fraction = from_fraction or not operand.is_whole
             write_accesses.append(operand.access)
             if operand.index is not None:
                 indices.append(operand.index)
@@ -136,9 +155,29 @@ class Core:
                 name, engine, tuple(read_accesses), tuple(write_accesses), source, detail or {}
             )
         )
-        if len(self.instructions) > MAX_INSTRUCTIONS:
+        count = len(self.instructions)
+        if count > MAX_INSTRUCTIONS:
             raise violation("T11", f"the kernel runs more than {MAX_INSTRUCTIONS:,} instructions")
-        return NkiInstruction(self.scope, computes)
+        return NkiInstruction(self.scope, computes, count - 1)
+
+    def is_written(self, operand: Operand) -> bool:
+        """For an on-chip operand. In default mode, any write to an SBUF tile counts for all."""
+        storage = operand.storage
+        if storage.complete:
+            return True
+        if self.strict or storage.groups is not None:
+            return storage.written is not None and storage.written.covers(operand.region)
+        return storage.touched
+
+    def _check_bases(self, reads: Sequence[Access]) -> None:
+        tiles = {access.buffer for access in reads if access.buffer.space == "sbuf"}
+        if len(tiles) > 1:
+            self.report(
+                "R8",
+                "two SBUF inputs need the same base partition, but the compiler may put a tile "
+                f"of {min(tile.partitions for tile in tiles)} partitions anywhere; "
+                "allocate 128 and slice",
+            )
 
     def note_stored(self, operand: Operand, bits: np.ndarray) -> None:
         """Remember what the instruction just issued wrote, in case the other core repeats it."""
@@ -180,6 +219,7 @@ class Core:
             operand.rows,
             source,
             operand.index is not None,
+            len(self.instructions),
         )
 
     def _check_read(self, operand: Operand, source: Source | None) -> None:
@@ -196,12 +236,14 @@ class Core:
                 return
             if self.launch.cores > 1:
                 self.launch.order(storage)  # a missing barrier is the likelier cause
-        elif storage.complete or not self.strict:
+        elif storage.groups is not None:
+            if not self.is_written(operand):
+                self.report("R2", f"{operand} is read, but part of it was never written")
+            return
+        elif not self.strict or self.is_written(operand):
             return
         elif not storage.touched:
             raise strict_violation("M7", f"{operand} is read, but nothing has written to that tile")
-        elif storage.written and storage.written.covers(operand.region):
-            return
         raise strict_violation("M7", f"{operand} is read, but part of it was never written")
 
     def _note_write(self, operand: Operand, source: Source, engine: Engine, computed: bool) -> None:
@@ -214,16 +256,15 @@ class Core:
             storage.skipped = False
         if storage.history is not None:
             self._note_hbm_write(operand, source)
-        elif not storage.complete and self.strict:
+        elif not storage.complete and (self.strict or storage.groups is not None):
             if operand.is_whole:
                 storage.complete = True
             else:
                 storage.written = written = storage.written or Coverage()
                 if not written.covers(operand.region):
                     written.add(operand.region)
-        if storage.accumulated is not None and engine != "tensor":
-            storage.accumulated.remove(operand.region)
-            storage.last_result = None
+        if storage.groups is not None and engine != "tensor":
+            storage.groups.note_other_write(operand.region)
         storage.touched = True
 
     def _note_hbm_write(self, operand: Operand, source: Source) -> None:

@@ -83,6 +83,16 @@ def _callers(source: Source) -> str:
     return "".join(f"\n  called from {caller}" for caller in getattr(source, "callers", ()))
 
 
+def at_kernel_line(message: str) -> tuple[Source, str]:
+    """The line being executed, and the message headed by the function that the line called."""
+    source, name = kernel_line(), _called_name()
+    return source, f"{name}: {message}" if name and not message.startswith(f"{name} ") else message
+
+
+def describe(rule: str, message: str, source: Source) -> str:
+    return f"{message} [rule {rule}]{_callers(source)}"
+
+
 def violation(
     rule: str, message: str, source: Source | None = None, other: Source | None = None
 ) -> SimulationError:
@@ -91,10 +101,8 @@ def violation(
     `other` is a second line that the message names.
     """
     if source is None:
-        source, name = kernel_line(), _called_name()
-        if name and not message.startswith(f"{name} "):
-            message = f"{name}: {message}"
-    text = f"{source[0]}:{source[1]}: {message} [rule {rule}]{_callers(source)}"
+        source, message = at_kernel_line(message)
+    text = f"{source[0]}:{source[1]}: {describe(rule, message, source)}"
     if other is not None and _callers(other):
         text += f"\n{other[0]}:{other[1]} was{_callers(other)}"
     return SimulationError(text, rule, (source[0], source[1]))

@@ -121,12 +121,18 @@ def _no_rows(view: NkiTensor, valid: np.ndarray) -> Rows:
 def _scalar(core: Core, view: NkiTensor, indirection: Indirection, skip: bool) -> Operand:
     index = indirection.index
     if isinstance(index, VirtualRegister):
-        value = np.array([index._read()])
+        value, from_fraction = np.array([index._read()]), index._from_fraction
     else:
         index = _index_tile(index, "D3")
         if index.shape != (1, 1):
             raise violation("D3", f"scalar_offset must have shape (1, 1), not {index.shape}")
-        value = core.values_of(index).reshape(1)
+        value, from_fraction = core.values_of(index).reshape(1), index.storage.from_fraction
+    if from_fraction:
+        core.report(
+            "R3",
+            "a scalar_offset made by multiplying with a fraction has been corrupt on a device; "
+            "divide by an integer shift",
+        )
     layout = analyse(view.shape[view._on_chip :], view.strides[view._on_chip :])
     if _in_bounds(core, view, value, layout.low, layout.high, skip)[0]:
         return _mark_indirect(

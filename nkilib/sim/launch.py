@@ -14,7 +14,9 @@ import numpy as np
 
 from nkilib.sim.context import running
 from nkilib.sim.core import Core
+from nkilib.sim.dataflow import Program
 from nkilib.sim.errors import violation
+from nkilib.sim.reports import Reporter
 from nkilib.sim.storage import Storage
 from nkilib.sim.tensor import NkiTensor
 from nkilib.targets import Target
@@ -30,6 +32,8 @@ class Launch:
         self.cores = cores
         self.strict = strict
         self.compute = compute
+        self.report = Reporter(strict)
+        self.programs = [Program() for _ in range(cores)]
         self.shared_tensors: dict[object, NkiTensor] = {}
         self.shared_storages: list[Storage] = []
         self.has_exchanged = False  # the cores have used sendrecv
@@ -71,7 +75,8 @@ class Launch:
     def order(self, storage: Storage) -> None:
         """Both cores have reached a barrier on a shared tensor, or the end: check for races."""
         if storage.history is not None:
-            storage.history.order(storage.label, lenient=self.has_exchanged and not self.strict)
+            lenient = self.has_exchanged and not self.strict
+            storage.history.order(storage.label, self.programs, self.report, lenient)
 
     def _await_turn(self, rank: int) -> None:
         self._turns[rank].acquire()

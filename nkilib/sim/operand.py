@@ -173,6 +173,10 @@ class Operand:
         else:
             self.store(values)
 
+    def same_format(self, other: Operand) -> bool:
+        """Whether the chip reads both alike, as it does e4m3 and e4m3fn before gen4."""
+        return self._format == other._format
+
     def converted(self, source: Operand, bits: np.ndarray) -> np.ndarray:
         """`source`'s bit patterns as this dtype: exact if it is the same, else through float32."""
         return bits if source._format == self._format else self.encode(source.decode(bits))

@@ -10,10 +10,11 @@ from nkilib.sim.trace import Access, Buffer
 class VirtualRegister(NKIObject):
     """A 32-bit register. Its value does not exist yet when a kernel is compiled."""
 
-    __slots__ = ("_access", "_value")
+    __slots__ = ("_access", "_from_fraction", "_value")
 
     def __init__(self, state: int | None = None, frozen: bool = False) -> None:
         self._value = state
+        self._from_fraction = False  # as on a `Storage`
         self._access = Access(Buffer("register", 1, 4), 0, 1, 0, 4, ((1, 1),), "int32", 4)
 
     def _read(self) -> int:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nkilib.sim.coverage import Coverage, Region
+from nkilib.sim.coverage import Coverage
 from nkilib.sim.dtypes import BITS, INTEGERS
-from nkilib.sim.trace import Access, Buffer
+from nkilib.sim.psum import Groups
+from nkilib.sim.trace import Buffer
 
 if TYPE_CHECKING:
     from nkilib.sim.hbm import History
@@ -22,15 +23,15 @@ class Storage:
 
     __slots__ = (
         "_bytes",
-        "accumulated",
         "argument",
         "base",
         "buffer",
         "complete",
         "fill",
+        "from_fraction",
+        "groups",
         "history",
-        "last_result",
-        "open_groups",
+        "may_move",
         "pitch",
         "scope",
         "skipped",
@@ -51,9 +52,10 @@ class Storage:
         self.skipped = False  # timing-only mode left its values uncomputed
         self.written: Coverage | None = None  # on chip
         self.history: History | None = None  # in HBM
-        self.accumulated: Coverage | None = None  # PSUM bytes last written by the Tensor engine
-        self.open_groups: dict[int, Region] | None = None  # by PSUM bank
-        self.last_result: Access | None = None  # the latest write, if the Tensor engine made it
+        self.groups = Groups() if buffer.space == "psum" else None
+        self.from_fraction = False  # its values derive from a product with a fraction
+        # The compiler may start a tile this short at any quadrant that it fits.
+        self.may_move = buffer.space == "sbuf" and buffer.partitions <= 64 and not buffer.address
 
     def place(self, memory: np.ndarray, partition: int, byte: int) -> None:
         """Live inside `memory`, a core's whole SBUF or PSUM, so that overlapping tiles alias."""

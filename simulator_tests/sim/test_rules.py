@@ -10,11 +10,23 @@ import pytest
 
 import nkilib.sim
 from nkilib.sim import SimulationError, core
+from nkilib.sim.reports import REPORTED_BY
 from simulator_tests.sim.harness import hbm, nisa, nki, nl, output, psum, run, shared, tile
+from simulator_tests.sim.pieces import (
+    ROWS,
+    col,
+    fp8,
+    half,
+    loop,
+    matmul,
+    offset,
+    rows,
+    t,
+    written_psum,
+)
 
 SKIP, HWDGE = nisa.oob_mode.skip, nisa.dge_mode.hwdge
 E = nisa.engine
-ROWS = [[8, 16], [1, 8]]
 
 
 @dataclass
@@ -29,36 +41,6 @@ class Trip:
 
 def strict(*fields, **options):
     return Trip(*fields, **options, strict_only=True)
-
-
-def t(dtype="float32", value=1):
-    return tile(16, 8, dtype=dtype, value=value)
-
-
-def col(dtype="float32", value=1):
-    return tile(16, 1, dtype=dtype, value=value)
-
-
-def half(*shape):
-    return tile(*shape, dtype="bfloat16")
-
-
-def matmul(dst=None, left=None, right=None, accumulate=False, **options):
-    dst = dst or psum(8, 8)
-    nisa.nc_matmul(dst, left or t(), right or t(), accumulate=accumulate, **options)
-    return dst
-
-
-def written_psum():
-    return matmul(psum(16, 8), tile(16, 16))
-
-
-def rows(tensor, value=0, dtype="int32"):
-    return tensor.ap(ROWS, vector_offset=col(dtype, value))
-
-
-def offset(value=0):
-    return tile(1, 1, dtype="int32", value=value)
 
 
 def all_live(count, make):
@@ -84,21 +66,10 @@ def skipped_gather_without_memset():
     nisa.tensor_copy(t(), dst)
 
 
-def interleaved_groups():
-    bank = psum(8, 16)
-    matmul(bank[:, :8])
-    matmul(bank[:, 8:])
-    matmul(bank[:, :8], accumulate=True)
-
-
 def overwritten_group():
     dst = matmul()
     nisa.memset(dst, 0)
     matmul(dst, accumulate=True)
-
-
-def loop(body, trips=2):
-    nl.fori_loop(0, trips, lambda index: body(index) and None)
 
 
 def tile_outlives_loop():
@@ -118,7 +89,7 @@ def loop_without_reordering():
 
 
 def select_range(data=None, **options):
-    nisa.range_select(t(), data or t(), nl.less, nl.less, col(), col(), **options)
+    nisa.range_select(t(), t() if data is None else data, nl.less, nl.less, col(), col(), **options)
 
 
 def barrier_on_different_tensors():
@@ -130,14 +101,11 @@ def scalar_sum(command):
     nisa.activation(t(), nl.exp, t(), reduce_op=nl.add, reduce_res=col(), reduce_cmd=command)
 
 
-def fp8(*shape, kind="e4m3"):
-    return tile(*shape, dtype=f"float8_{kind}")
-
-
 # fmt: off
 TRIPS = [
     Trip("G3", "hwdge", lambda: nisa.dma_copy(t(), t(), dge_mode=HWDGE), "trn1"),
-    Trip("G3", "dma_transpose", lambda: nisa.dma_transpose(half(16, 16), half(16, 16)), "trn1"),
+    strict("G3", "dma_transpose", lambda: nisa.dma_transpose(half(16, 16), half(16, 16)), "trn1"),
+    Trip("G3", "gathers", lambda: nisa.dma_transpose(half(8, 16), rows(hbm(4, 8, dtype="bfloat16"), 0, "uint32")), "trn1"),
     Trip("G3", "range_select", select_range, "trn1"),
     Trip("G3", "sendrecv", lambda: nisa.sendrecv(t(), t(), 0, 0, 0), "trn1"),
     Trip("G3", "core_barrier", lambda: nisa.core_barrier(shared(1, 1), (0, 1)), "trn1"),
@@ -180,7 +148,6 @@ TRIPS = [
     strict("M7", "never written", lambda: nisa.tensor_copy(t(), half_written())),
     strict("M7", "never written", skipped_gather_without_memset),
     strict("M7", "never written", lambda: nisa.dma_copy(t(), shared(16, 8))),
-    strict("M8", "2 GB", lambda: shared(2**15, 2**15), "trn1"),
     Trip("M9", "0:9", lambda: t()[:, 0:9]),
     Trip("M9", "index 4", lambda: hbm(4, 8)[4]),
     Trip("M9", "outside", lambda: nisa.memset(t().ap(ROWS, offset=1), 0)),
@@ -195,7 +162,6 @@ TRIPS = [
     Trip("D2", "engine=", lambda: nisa.dma_copy(t(), t(), engine=E.sync)),
     Trip("D3", "int32", lambda: nisa.dma_copy(t(), hbm(16, 8).ap(ROWS, 0, tile(1, 1)))),
     Trip("D3", "(1, 1)", lambda: nisa.dma_copy(t(), hbm(16, 8).ap(ROWS, 0, col("int32")))),
-    strict("D3", "multiple of 16", lambda: nisa.dma_copy(tile(3, 8), hbm(2, 3, 8)[offset()])),
     Trip("D4", "HBM", lambda: rows(t())),
     Trip("D4", "dtype", lambda: rows(hbm(4, 8)).view("int32")),
     Trip("D4", "one run-time index", lambda: hbm(2, 2, 8).select(0, offset()).select(0, offset())),
@@ -226,13 +192,10 @@ TRIPS = [
     Trip("I1", "float32", lambda: matmul(psum(8, 8, dtype="bfloat16"))),
     Trip("I2", "opened", lambda: matmul(accumulate=True)),
     Trip("I2", "opened", overwritten_group),
-    strict("I2", "None", lambda: matmul(accumulate=None)),
-    strict("I2", "fresh", lambda: matmul(matmul())),
-    strict("I2", "interleave", interleaved_groups),
     Trip("I3", "both", lambda: matmul(tile_size=(64, 128))),
     Trip("I3", "multiple", lambda: matmul(tile_position=(32, 0), tile_size=(64, 128))),
     strict("I3", "column", lambda: matmul(tile_position=(0, 0), tile_size=(64, 64))),
-    strict("I3", "match", lambda: matmul(tile_position=(64, 0), tile_size=(64, 128))),
+    strict("I3", "match", lambda: matmul(left=tile(48, 8)[32:], right=tile(48, 8)[32:])),
     Trip("I4", "FP8", lambda: matmul(perf_mode=nisa.matmul_perf_mode.double_row)),
     Trip("I5", "float32", lambda: nisa.nc_transpose(psum(8, 16, dtype="bfloat16"), half(16, 8)), "trn1"),
     Trip("I5", "bfloat16", lambda: nisa.nc_transpose(psum(8, 16), half(16, 8))),
@@ -300,13 +263,6 @@ TRIPS = [
     Trip("O4", "one core", t, "trn1", cores=2),
     Trip("O5", "writes bytes", lambda: output(t()), cores=2),
     Trip("O5", "alike", lambda: loop(lambda _: None, 2 + nl.program_id()), cores=2),
-    strict("T1", "DMA", lambda: nisa.tensor_copy(t(), tile(16, 2, 8).select(1, offset())), "trn1"),
-    strict("T2", "bias", lambda: nisa.activation(t(), nl.copy, t(), bias=col()), "trn1"),
-    strict("T2", "bias", lambda: nisa.activation(t(), nl.reciprocal, t(), bias=col())),
-    strict("T5", "hang", lambda: nisa.dma_transpose(half(8, 16), rows(hbm(4, 8, dtype="bfloat16"), 0, "uint32"), oob_mode=SKIP)),
-    strict("T7", "1 trips", lambda: loop(lambda _: None, 1), "trn1"),
-    strict("T8", "4-byte", lambda: nisa.memset(psum(1, 8, dtype="bfloat16")[:, 1:], 0)),
-    strict("T9", "trn1", lambda: nl.load_transpose2d(hbm(4, 8)), "trn1"),
     Trip("S1", "tensor", lambda: nisa.tensor_copy(t(), np.ones((16, 8)))),
     Trip("S1", "iterated", lambda: list(t())),
     Trip("S1", "operator", lambda: nisa.tensor_tensor(t(), t(), t(), np.add)),
@@ -317,6 +273,7 @@ TRIPS = [
 TRIPPED_BELOW = {"O1", "O2", "O3", "T11"}
 
 
+@pytest.mark.filterwarnings("ignore::nkilib.sim.SimulationWarning")
 @pytest.mark.parametrize("trip", TRIPS, ids=lambda trip: f"{trip.rule}-{trip.says}")
 def test_a_small_kernel_trips_the_rule(trip):
     def kernel():
@@ -384,7 +341,7 @@ def test_an_error_names_the_line_the_instruction_and_the_rule():
 def test_every_rule_that_the_simulator_cites_is_tripped_and_documented():
     package = Path(nkilib.sim.__file__).parent
     sources = "".join(path.read_text() for path in package.rglob("*.py"))
-    cited = set(re.findall(r'"([GMDIFPOTS]\d\d?)"', sources))
+    cited = set(re.findall(r'"([GMDIFPORTS]\d\d?)"', sources))
     page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
-    assert cited == {trip.rule for trip in TRIPS} | TRIPPED_BELOW
+    assert cited == {trip.rule for trip in TRIPS} | TRIPPED_BELOW | set(REPORTED_BY)
     assert cited <= set(re.findall(r"^\| (\w+) \|", page, re.MULTILINE))

@@ -15,6 +15,7 @@ from nkilib.sim.operand import Operand
 from nkilib.sim.operators import OPERATORS, Operator, as_operator
 
 _IDLE = constants.reduce_cmd.idle
+_MULTIPLY = OPERATORS["multiply"]
 _BIAS_TYPES = frozenset(dtypes.NUMPY_TYPES) - {"tfloat32"}
 _ACTIVATE2_PAIRS = {
     ("multiply", "add"),
@@ -28,6 +29,11 @@ def _function(op: Any) -> Operator:
     if not operator.is_activation:
         raise violation("I10", f"{operator} is not an activation function")
     return operator
+
+
+def _check_reciprocal(core: Core, operator: Operator) -> None:
+    if operator.name == "reciprocal":
+        core.report("R7", "the Scalar engine's reciprocal has been wrong; use nisa.reciprocal")
 
 
 def _evaluate(core: Core, operator: Operator, values: np.ndarray) -> np.ndarray:
@@ -62,8 +68,8 @@ def _check_bias(core: Core, operator: Operator, bias: Any) -> None:
     if not isinstance(bias, Operand):
         core.require_generation(3, "a constant bias (pass a (P, 1) tile)")
     risky = ("copy", "log", "reciprocal") if core.generation == 2 else ("reciprocal",)
-    if core.strict and operator.name in risky:
-        raise strict_violation("T2", f"{operator} mishandles a bias; add it with tensor_scalar")
+    if operator.name in risky:
+        core.report("T2", f"{operator} mishandles a bias; add it with tensor_scalar")
 
 
 def activation(
@@ -84,10 +90,12 @@ def activation(
     if bias is not None:
         bias = checks.scalar(core, bias, source, "bias", "I10", _BIAS_TYPES)
         _check_bias(core, operator, bias)
+    _check_reciprocal(core, operator)
     reduction = _scalar_reduction(core, reduce_cmd, reduce_op, reduce_res, source, ("add",))
     detail = {"op": operator.name, "reduce_cmd": reduction.command}
     reads = (source, bias, scale)
     step = core.issue("activation", "scalar", reduction.writes(result), reads, detail, name)
+    checks.note_product(result, _MULTIPLY, scale)
     values = None
     if step.computes:
         values = source.load()
@@ -144,6 +152,7 @@ def activate2(
     )
     if isinstance(a, Operand) and isinstance(b, Operand):
         checks.typed(b, (a.dtype,), "imm1", "I10")
+    _check_reciprocal(core, operator)
     reducers = ("add", "maximum", "minimum", "abs_max", "abs_min")
     reduction = _scalar_reduction(core, reduce_cmd, reduce_op, reduce_res, source, reducers)
     detail = {"op": operator.name, "reduce_cmd": reduction.command}

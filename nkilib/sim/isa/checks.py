@@ -34,8 +34,8 @@ def tile(core: Core, view: Any, role: str, rule: str, *, group: int = 0) -> Oper
         if operand.fit_to_compute:
             return operand
     else:
-        if core.strict and core.generation == 2:
-            raise strict_violation("T1", f"on trn1 only a DMA takes a run-time offset, not {role}")
+        if core.generation == 2:
+            core.report("T1", f"on trn1 only a DMA takes a run-time offset, not {role}")
         if view._indirection.kind == "columns" and not group:
             raise violation("G4", f"{role} cannot be an .indirect() view")
         operand = indirect.resolve(core, view, group=group)
@@ -47,8 +47,8 @@ def tile(core: Core, view: Any, role: str, rule: str, *, group: int = 0) -> Oper
         raise violation(
             "M5", f"{role} has pattern {view.get_pattern()}; counts are uint16 and strides int16"
         )
-    if core.strict and operand.space == "psum" and operand.offset * operand.access.itemsize % 4:
-        raise strict_violation("T8", f"{role} starts off a 4-byte boundary of PSUM")
+    if operand.space == "psum" and operand.offset * operand.access.itemsize % 4:
+        core.report("T8", f"{role} starts off a 4-byte boundary of PSUM")
     operand.fit_to_compute = True
     return operand
 
@@ -109,6 +109,18 @@ def typed(operand: Operand, allowed: Collection[str], role: str, rule: str) -> O
 def not_both_psum(rule: str, first: Operand, second: Operand, roles: str) -> None:
     if first.space == "psum" and second.space == "psum":
         raise violation(rule, f"{roles} cannot both be in PSUM; copy one to SBUF")
+
+
+def predicate(core: Core, mask: Operand, allowed: Collection[str], rule: str) -> None:
+    typed(mask, allowed, "predicate", rule)
+    if any(stride == 0 for stride, _ in mask.layout.merged):
+        core.report("R14", "the predicate is broadcast; copy it out to its full size first")
+
+
+def note_product(result: Operand, operator: Operator, factor: Any) -> None:
+    """Mark a result that was multiplied by a constant fraction, for rule R3."""
+    if operator.name == "multiply" and not isinstance(factor, Operand) and factor % 1:
+        result.storage.from_fraction = True
 
 
 def column(core: Core, view: Any, data: Operand, role: str, rule: str) -> Operand:

@@ -40,6 +40,10 @@ def _element(view: Any, role: str) -> Operand:
 
 def _assign(core: Core, name: str, dst: VirtualRegister, value: int, src: Any) -> NkiInstruction:
     dst._value = value
+    if isinstance(src, Operand):
+        dst._from_fraction = src.storage.from_fraction
+    else:
+        dst._from_fraction = isinstance(src, VirtualRegister) and src._from_fraction
     step = core.issue(name, "sync", (), (src,))
     core.instructions[-1].writes = (dst._access,)
     return step
@@ -96,13 +100,15 @@ def core_barrier(
     if name:
         core.claim_name(name)
     arrives_last = bool(launch.mailboxes[core.rank, "barrier"])
-    launch.send(1 - core.rank, "barrier", storage)
-    other = launch.receive(core.rank, "barrier", "core_barrier")
+    position = len(core.instructions) - 1
+    launch.send(1 - core.rank, "barrier", (storage, position))
+    other, partner = launch.receive(core.rank, "barrier", "core_barrier")
+    core.program.partners[position] = partner
     if other is not storage:
         raise violation("I20", f"the cores meet on {storage.label} and on {other.label}")
     if arrives_last:
         launch.order(storage)
-    return NkiInstruction(core.scope)
+    return NkiInstruction(core.scope, position=position)
 
 
 def sendrecv(
@@ -126,6 +132,8 @@ def sendrecv(
     via = checks.member(dma_engine, constants.dma_engine, "dma_engine")
     if via == "gpsimd_dma" and source.free > _GPSIMD_DMA_ELEMENTS:
         raise violation("I20", f"gpsimd_dma moves at most 256 elements per partition: {source}")
+    if via == "gpsimd_dma":
+        core.report("R7", "sendrecv on GpSimd's DMA has hung; leave dma_engine at its default")
     detail = {
         "send_to_rank": send_to_rank,
         "recv_from_rank": recv_from_rank,
@@ -135,9 +143,11 @@ def sendrecv(
     step = core.issue("sendrecv", "dma", (result,), (source,), detail, name)
     sent = (source.dtype, source.partitions, source.free)
     bits = source.bits().copy() if step.computes else None
-    core.launch.send(send_to_rank, (core.rank, pipe_id), (sent, bits))
-    received, bits = core.launch.receive(core.rank, (recv_from_rank, pipe_id), "sendrecv")
+    core.launch.send(send_to_rank, (core.rank, pipe_id), (sent, bits, step._position))
+    received, bits, partner = core.launch.receive(core.rank, (recv_from_rank, pipe_id), "sendrecv")
     core.launch.has_exchanged = True
+    if recv_from_rank != core.rank:
+        core.program.partners[step._position] = partner
     if received != sent:
         raise violation("I20", f"dst is {result}, but the other core sends {received}")
     if bits is None:

@@ -57,19 +57,34 @@ def _check_sizes(core: Core, dst: Operand, src: Operand) -> None:
         raise strict_violation("D1", f"dst ({dst}) and src ({src}) differ in shape; reshape one")
 
 
+def _check_partitions(core: Core, count: int) -> None:
+    if count > 1 and count % 16:
+        core.report(
+            "R12", f"an indirect DMA must cover 1 or a multiple of 16 partitions, not {count}"
+        )
+
+
+def _check_within_row(core: Core, src: NkiTensor, source: Operand) -> None:
+    assert src._indirection is not None
+    row, layout = src._indirection.stride, source.layout
+    if row and not -layout.low <= src.offset % row < row - layout.high:
+        core.report(
+            "R5",
+            f"on trn1 a gather reads within one row of its source, here {row} elements; "
+            "reshape the source so that a row holds all that one index reads",
+        )
+
+
 def _check_indirect(core: Core, view: NkiTensor, operand: Operand, other: Operand) -> None:
     if _kind(view) == "scalar":
-        touched = max(operand.partitions, other.partitions)
-        if core.strict and touched > 1 and touched % 16:
-            raise strict_violation(
-                "D3", f"with scalar_offset, move 1 or a multiple of 16 partitions, not {touched}"
-            )
+        _check_partitions(core, max(operand.partitions, other.partitions))
         return
     index, count = operand.index, view.shape[0]
     if index.free != 1 or (core.strict and index.partitions != count):
         raise violation("D4", f"vector_offset must have shape ({count}, 1), not {index.shape}")
     if core.strict and other.space != "sbuf":
         raise strict_violation("D4", "the other side of a gather or scatter must be in SBUF")
+    _check_partitions(core, count)
 
 
 def _check_unique(rows: Operand, rule_broken: Any) -> None:
@@ -121,7 +136,7 @@ def dma_copy(
         detail["engine"] = checks.pick_engine(engine, ("sync", "scalar"), "D2")
         if mode != "hwdge":
             raise violation("D2", "engine= is only for dge_mode.hwdge")
-    if mode == "hwdge" and target.dtype != source.dtype:
+    if mode == "hwdge" and not target.same_format(source):
         raise violation("D2", f"hwdge cannot cast {source.dtype} to {target.dtype}")
     valid = None
     if target.index is not None or source.index is not None:
@@ -133,6 +148,8 @@ def dma_copy(
         for view, operand, other in ((dst, target, source), (src, source, target)):
             if operand.index is not None:
                 _check_indirect(core, view, operand, other)
+        if kinds[1] == "vector" and core.generation == 2:
+            _check_within_row(core, src, source)
         if core.strict:
             _check_unique(target, strict_violation)
         valid = _valid_rows(target, source)
@@ -149,6 +166,10 @@ def dma_copy(
 def _check_transpose_mode(core: Core, src: NkiTensor, source: Operand, mode: str) -> None:
     shape, itemsize = src.shape, source.access.itemsize
     gathers = _kind(src) == "vector"
+    if gathers:
+        core.require_generation(3, "a dma_transpose that gathers")
+    elif core.strict and core.generation == 2:
+        raise strict_violation("G3", "the manual has no dma_transpose on trn1; use nc_transpose")
     if mode not in ("unknown", "swdge" if gathers else "hwdge"):
         raise violation("D7", f"this transpose cannot use dge_mode.{mode}")
     if (gathers or mode == "hwdge") and (itemsize != 2 or shape[-1] > 128):
@@ -183,7 +204,6 @@ def dma_transpose(
     name: str | None = None,
 ) -> NkiInstruction:
     core = current_core()
-    core.require_generation(3, "dma_transpose")
     skip, mode = _options(core, priority, oob_mode, dge_mode)
     target, source = _operand(core, dst, "dst", False), _operand(core, src, "src", skip)
     order = _TRANSPOSE_AXES.get(src.ndim)
@@ -195,8 +215,8 @@ def dma_transpose(
     _check_transpose_mode(core, src, source, mode)
     if skip and source.index is None:
         raise violation("D6", "oob_mode.skip needs a scalar_offset or vector_offset")
-    if skip and core.strict:
-        raise strict_violation("T5", "a skipped index in dma_transpose can hang the chip")
+    if skip:
+        core.report("T5", "a skipped index in dma_transpose can hang the chip")
     address = target.access.buffer.address
     steps = [stride for stride, count in target.layout.pattern[:-1] if count > 1]
     start = (address[1] if address else 0) + target.offset * target.access.itemsize

@@ -176,7 +176,17 @@ def tensor_scalar(
     if bitwise:
         checks.integers_only("I7", result, source)
     unit = _tensor_scalar_engine(core, engine, first, second, result, source, a, b)
+    mixed = b is not None and isinstance(a, Operand) != isinstance(b, Operand)
+    if mixed and unit == "scalar" and source.space == "psum":
+        core.report(
+            "R13",
+            "reading PSUM, the Scalar engine refuses one constant beside one tile operand; "
+            "pass two of a kind",
+        )
     step = core.issue("tensor_scalar", unit, (result,), (source, a, b), detail, name)
+    checks.note_product(result, first, a)
+    if second is not None:
+        checks.note_product(result, second, b)
     if step.computes:
         read = _pattern_of if bitwise else checks.value_of
         values = first.apply(read(source), read(a), reverse0)
@@ -209,8 +219,11 @@ def scalar_tensor_tensor(
             raise strict_violation("I8", problem)
         if isinstance(a, Operand) and a.dtype != "float32":
             raise strict_violation("I8", f"operand0 must be float32, not {a.dtype}")
+    if isinstance(a, Operand) and (problem := _starts_differ(a, other)):
+        core.report("R8", problem)
     detail = {"op0": first.name, "op1": second.name}
     step = core.issue("scalar_tensor_tensor", "vector", (result,), (source, other, a), detail, name)
+    checks.note_product(result, first, a)
     if step.computes:
         values = first.apply(source.load(), checks.value_of(a), reverse0)
         result.store(second.apply(values, other.load(), reverse1))

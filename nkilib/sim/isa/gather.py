@@ -59,6 +59,8 @@ def nc_n_gather(dst: Any, data: Any, indices: Any, name: str | None = None) -> N
     checks.same_size(
         "I23", result, checks.sized(index, source.partitions, index.free, "indices", "I23")
     )
+    if not core.is_written(result):
+        core.report("R4", "a result placed over a dead input has been corrupt; memset dst first")
     step = core.issue("nc_n_gather", "gpsimd", (result,), (source, index), None, name)
     if step.computes:
         result.store_bits(_take(source, index.load_integers()))

@@ -1,19 +1,19 @@
-"""The Tensor engine: matrix products and transposes, and PSUM's accumulation rules."""
+"""The Tensor engine: matrix products and transposes."""
 
 from typing import Any
 
 import numpy as np
 
 from nkilib.sim import constants, dtypes
-from nkilib.sim.constants import PARTITIONS, PSUM_BANK_BYTES
+from nkilib.sim.constants import PARTITIONS
 from nkilib.sim.context import current_core
 from nkilib.sim.core import Core, NkiInstruction
-from nkilib.sim.coverage import Coverage
 from nkilib.sim.errors import strict_violation, violation
 from nkilib.sim.isa import checks
 from nkilib.sim.operand import Operand
 
 _FULL_ARRAY = ((0, 0), (PARTITIONS, PARTITIONS))
+_GEN2_TRANSPOSE_COLUMNS = 64
 _INDEX_GROUP = 32  # partitions that share the offsets of an .indirect() view
 
 
@@ -26,22 +26,6 @@ def _check_input_types(core: Core, stationary: Operand, moving: Operand) -> None
             core.require_generation(4, "a float8_e4m3fn matmul (view the tile as float8_e4m3)")
     if (stationary.dtype in dtypes.FP32) != (moving.dtype in dtypes.FP32):
         raise violation("I1", f"{stationary.dtype} cannot be multiplied with {moving.dtype}")
-
-
-def _banks(core: Core, dst: Operand) -> range:
-    """The PSUM banks that a result lies in."""
-    access = dst.access
-    if dst.space != "psum":
-        raise violation("I1", f"dst must be in PSUM, not {dst}")
-    base = access.buffer.address[1] if access.buffer.address else 0
-    first = base + (dst.offset + dst.layout.low) * access.itemsize
-    last = base + (dst.offset + dst.layout.high) * access.itemsize
-    banks = range(first // PSUM_BANK_BYTES, last // PSUM_BANK_BYTES + 1)
-    if len(banks) > 1 and core.generation < 4:
-        raise violation(
-            "M2", f"dst covers bytes {first} to {last} of PSUM; it must lie in one 2 KiB bank"
-        )
-    return banks
 
 
 def _tiling(core: Core, position: Any, size: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -64,68 +48,40 @@ def _tiling(core: Core, position: Any, size: Any) -> tuple[tuple[int, ...], tupl
 
 
 def _check_starts(
-    core: Core, position: tuple[int, ...], dst: Operand, left: Operand, right: Operand
+    core: Core, position: tuple[int, ...], dst: Operand, left: Operand, right: Operand, tiled: bool
 ) -> None:
     """Row r of the array reads partition r of SBUF; column c writes partition c of PSUM."""
-    starts = [left.start, right.start]
-    if core.strict and (dst.start != position[1] or starts != [position[0]] * 2):
-        raise strict_violation(
-            "I3",
-            f"the inputs start at partitions {starts} and dst at {dst.start}, which does not "
-            f"match tile_position {position}",
+    row, column = position
+    if not (tiled or core.strict):
+        return
+    starts = [checks.start_partition(operand) for operand in (left, right, dst)]
+    if starts != [row, row, column]:
+        problem = (
+            f"the inputs start at partitions {starts[:2]} and dst at {starts[2]}, which does not "
+            f"match tile_position {position}"
+        )
+        if not tiled:
+            raise strict_violation("I3", problem)
+        core.report("R10", problem)
+
+
+def _check_tile_size(core: Core, size: tuple[int, ...], stationary: tuple[int, int]) -> None:
+    derived = tuple(max(32, 1 << (count - 1).bit_length()) for count in stationary)
+    if size != derived:
+        core.report(
+            "R10",
+            f"the compiler ignores tile_size {size} and rounds the stationary's shape up to "
+            f"{derived}; make the two agree, or do not tile",
         )
 
 
 def _join_group(core: Core, dst: Operand, accumulate: Any) -> bool | np.ndarray:
-    """Apply rule I2, and return whether to add: for all elements, or for each."""
-    storage, region = dst.storage, dst.region
-    if accumulate and storage.last_result is dst.access:
-        return True  # the usual case: one more step of the group just written
-    storage.last_result = dst.access
-    banks = _banks(core, dst)
-    if storage.accumulated is None or storage.open_groups is None:
-        storage.accumulated, storage.open_groups = Coverage(), {}
-    held, groups = storage.accumulated, storage.open_groups
-    if accumulate is None:
-        if core.strict:
-            raise strict_violation("I2", "pass accumulate=False or True; None adds on any rewrite")
-        if not held.covers(region):
-            adds = held.overlaps(region) and _written_elements(dst, held)
-            held.add(region)
-            return adds
-    elif not accumulate:
-        if core.strict and held.overlaps(region):
-            raise strict_violation("I2", "a new accumulation group needs a fresh PSUM tile")
-        held.add(region)
-        groups.update(dict.fromkeys(banks, region))
-        return False
-    elif not held.covers(region):
-        if core.generation < 4 or not storage.touched:
-            raise violation(
-                "I2", "accumulate=True adds to PSUM that no matmul with accumulate=False has opened"
-            )
-        held.add(region)
-    elif core.strict:
-        for bank in banks:
-            partitions, opened = groups.get(bank, region)
-            if len(banks) == 1 and (region[0] & ~partitions or region[1] & ~opened):
-                raise strict_violation("I2", "two accumulation groups interleave in one PSUM bank")
-    return True
+    if dst.storage.groups is None:
+        raise violation("I1", f"dst must be in PSUM, not {dst}")
+    return dst.storage.groups.join(core, dst, accumulate)
 
 
-def _written_elements(dst: Operand, held: Coverage) -> np.ndarray:
-    """[partitions, free] flags of the elements of `dst` that earlier matmuls wrote."""
-    size, itemsize = dst.access.buffer.partition_bytes, dst.access.itemsize
-    rows = b"".join(
-        held.held_by(dst.start + n).to_bytes(size // 8 + 1, "little") for n in range(dst.partitions)
-    )
-    flags = np.unpackbits(np.frombuffer(rows, np.uint8), bitorder="little")
-    strides = [len(flags) // dst.partitions, *(stride * itemsize for stride in dst.strides[1:])]
-    view = np.ndarray(dst.shape, np.bool_, flags, dst.offset * itemsize, strides)
-    return view.reshape(dst.partitions, dst.free)
-
-
-def _check_transposed_type(core: Core, dst: Operand, data: Operand) -> None:
+def _check_transpose(core: Core, dst: Operand, data: Operand) -> None:
     if core.generation == 2:
         checks.typed(data, dtypes.FLOATS, "on trn1, the tile to transpose", "I5")
     expected = "float32" if core.generation == 2 else data.dtype
@@ -135,6 +91,12 @@ def _check_transposed_type(core: Core, dst: Operand, data: Operand) -> None:
         )
     if dst.access.itemsize == 1 and dst.free > 1 and dst.layout.merged[-1][0] != 2:
         raise violation("I5", "a 1-byte result needs an element stride of 2; or widen it to bf16")
+    if core.generation == 2 and data.free < _GEN2_TRANSPOSE_COLUMNS:
+        core.report(
+            "R11",
+            f"on trn1 a Tensor transpose takes {_GEN2_TRANSPOSE_COLUMNS} columns or more, not "
+            f"{data.free}; multiply by an identity with nc_matmul",
+        )
 
 
 def nc_matmul(
@@ -174,11 +136,15 @@ def nc_matmul(
         raise violation("I1", f"moving has {columns} elements per partition; the limit is 512")
     checks.sized(result, rows, columns, "dst", "I1")
     if is_transpose:
-        _check_transposed_type(core, result, left)
+        _check_transpose(core, result, left)
     elif result.dtype != "float32" and (result.dtype != "bfloat16" or core.generation < 4):
         raise violation("I1", f"dst must be float32 (or bfloat16 on trn3), not {result.dtype}")
-    _check_starts(core, position, result, left, right)
+    _check_starts(core, position, result, left, right, bool(tile_size))
+    if tile_size:
+        _check_tile_size(core, size, (depth, rows))
     adds = _join_group(core, result, False if is_transpose and not accumulate else accumulate)
+    if accumulate is not None:
+        core.report("R1", "explicit accumulate flags have given wrong sums; leave the default")
     detail: dict[str, Any] = {"accumulate": adds is not False}
     if tile_size:
         detail.update(tile_position=position, tile_size=size)
@@ -235,7 +201,7 @@ def nc_transpose(
         )
     checks.sized(result, source.free, source.partitions, "dst", "I5")
     if unit == "tensor":
-        _check_transposed_type(core, result, source)
+        _check_transpose(core, result, source)
         _join_group(core, result, False)
     else:
         checks.typed(result, (source.dtype,), "dst", "I5")

@@ -174,7 +174,7 @@ def select_reduce(
     mask = checks.tile(core, predicate, "predicate", "I15")
     checks.same_size("I15", source, mask)
     checks.not_both_psum("I15", source, mask, "on_true and predicate")
-    checks.typed(mask, dtypes.INTEGERS - dtypes.INT32, "predicate", "I15")
+    checks.predicate(core, mask, dtypes.INTEGERS - dtypes.INT32, "I15")
     if source.dtype in dtypes.INT32 or source.dtype == "tfloat32":
         raise violation("I15", f"on_true cannot be {source.dtype}")
     fill = checks.scalar(core, on_false, source, "on_false", "I15", dtypes.NUMPY_TYPES)
@@ -195,7 +195,7 @@ def tensor_copy_predicated(
 ) -> NkiInstruction:
     core = current_core()
     result, mask = in_and_out(core, dst, predicate, "I17")
-    checks.typed(mask, ("uint8", "uint16", "uint32", "bool"), "predicate", "I17")
+    checks.predicate(core, mask, ("uint8", "uint16", "uint32", "bool"), "I17")
     source = None
     if isinstance(src, NkiTensor):
         source = checks.typed(checks.tile(core, src, "src", "I17"), (result.dtype,), "src", "I17")

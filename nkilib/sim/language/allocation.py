@@ -67,6 +67,8 @@ def _tile(core: Core, dims: Dims, dtype: str, region: Any, name: str, address: A
             f"{dtype} {list(dims)}{f' at {address}' if address else ''} needs {byte + size:,} "
             f"bytes per partition; {space.upper()} has {PARTITIONS} partitions of {capacity:,}",
         )
+    if dtype == "float8_e4m3fn" and core.generation < 4:
+        core.report("R9", "before trn3 a float8_e4m3fn tile does not compile; use nl.float8_e4m3")
     storage = Storage(Buffer(space, dims[0], size, address, name), dtype, core.scope)
     if address is not None:
         if space not in core.placed_memory:

@@ -182,7 +182,7 @@ def broadcast_to(x: Any, shape: Any, dtype: Any = None) -> NkiTensor:
     for start in range(0, row.size, _BANK_ELEMENTS):
         columns = slice(start, builtins.min(start + _BANK_ELEMENTS, row.size))
         spread = ndarray(target[:, columns].shape, "float32", PSUM)
-        isa.nc_matmul(spread, ones, source[:, columns], True, accumulate=False)
+        isa.nc_matmul(spread, ones, source[:, columns], True)
         isa.activation(target[:, columns], OPERATORS["copy"], spread)
     return result
 
@@ -207,7 +207,7 @@ def matmul(x: Any, y: Any, transpose_x: bool = False) -> NkiTensor:
     if not transpose_x:
         x = unary(OPERATORS["copy"], transpose(x))
     result = ndarray((product(x.shape[1:]), *y.shape[1:]), "float32", PSUM)
-    isa.nc_matmul(result, x, y, accumulate=False)
+    isa.nc_matmul(result, x, y)
     return result
 
 
@@ -248,8 +248,8 @@ def load(src: Any, dtype: Any = None) -> NkiTensor:
 
 def load_transpose2d(src: Any, dtype: Any = None) -> NkiTensor:
     core = current_core()
-    if core.strict and core.generation == 2 and checks.tensor(src, "src")._storage.argument is None:
-        raise strict_violation("T9", "on trn1 this has failed for tensors that the kernel made")
+    if core.generation == 2 and checks.tensor(src, "src")._storage.argument is None:
+        core.report("T9", "on trn1 this has failed for tensors that the kernel made")
     return load(checks.tensor(src, "src").permute((1, 0)), dtype)
 
 

@@ -8,7 +8,7 @@ from nkilib.sim import constants, dtypes
 from nkilib.sim.constants import PSUM, SBUF, MemoryRegion, NKIObject
 from nkilib.sim.context import current_core, running
 from nkilib.sim.core import Core
-from nkilib.sim.errors import kernel_line, strict_violation, violation
+from nkilib.sim.errors import kernel_line, violation
 from nkilib.sim.isa import checks
 from nkilib.sim.isa.reduce import BN_STATS_FMAX
 from nkilib.sim.operand import static_operand
@@ -87,8 +87,8 @@ def _iterations(core: Core, more: Callable[[int], bool], reads: list[Any]) -> It
     finally:
         core.scope = None
     core.trip_counts.append((trips, source))
-    if trips < 2 and core.strict and core.generation == 2:
-        raise strict_violation("T7", f"on trn1 a dynamic loop of {trips} trips has given NaN")
+    if trips < 2 and core.generation == 2:
+        core.report("T7", f"on trn1 a dynamic loop of {trips} trips has given NaN")
 
 
 def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[VirtualRegister]:
