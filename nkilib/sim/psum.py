@@ -53,7 +53,7 @@ class Groups:
         covered = overlaps and held.covers(region)
         if accumulate and not covered and (core.generation < 4 or not dst.storage.touched):
             raise violation("I2", "accumulate=True adds to PSUM that no matmul has opened")
-        if (overlaps and not (may_add and covered)) or self._is_used(region):
+        if (overlaps and not may_add) or self._is_used(region):
             core.report("R1", "this part of PSUM was used before; give each sum a fresh tile")
         if may_add and covered:
             self._extend(core, region, banks)
@@ -61,7 +61,7 @@ class Groups:
             return True
         adds = bool(accumulate) or (may_add and overlaps and _written_elements(dst, held))
         held.add(region)
-        self._open(core, region, banks)
+        self._open(core, region, banks, adds is not False)
         self._growing = None
         return adds
 
@@ -72,7 +72,7 @@ class Groups:
                 return True
         return False
 
-    def _open(self, core: Core, region: Region, banks: range) -> None:
+    def _open(self, core: Core, region: Region, banks: range, adds: bool) -> None:
         for number in banks:
             bank = self._banks.get(number)
             if bank is None:
@@ -80,6 +80,7 @@ class Groups:
             else:
                 bank.newest = region
                 bank.groups += 1
+                bank.accumulates |= adds
                 _check_sharing(core, bank)
 
     def _extend(self, core: Core, region: Region, banks: range) -> None:

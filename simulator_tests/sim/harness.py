@@ -20,6 +20,17 @@ def run(kernel, *args, target="trn2", cores=1, strict=True, **kwargs):
         return simulate_kernel(nki.jit(kernel)[cores], *args, **kwargs)
 
 
+def empty(*shape, dtype="float32"):
+    """An SBUF tile cut from all 128 partitions, as rule R8 asks."""
+    return nl.ndarray((128, *shape[1:]), dtype)[: shape[0]]
+
+
+def load(tensor):
+    loaded = empty(*tensor.shape, dtype=tensor.dtype)
+    nisa.dma_copy(loaded, tensor)
+    return loaded
+
+
 def tile(*shape, dtype="float32", value=1):
     """A written SBUF tile."""
     return nl.full(shape, value, dtype)
@@ -53,8 +64,8 @@ def compute(body, shape, *arrays, dtype="float32", buffer=nl.sbuf, **options):
     """Load the arrays into SBUF, call `body(dst, *tiles)`, and return dst."""
 
     def kernel(*tensors):
-        dst = nl.ndarray(shape, dtype, buffer)
-        body(dst, *map(nl.load, tensors))
+        dst = empty(*shape, dtype=dtype) if buffer is nl.sbuf else psum(*shape, dtype=dtype)
+        body(dst, *map(load, tensors))
         return output(dst)
 
     return run(kernel, *arrays, **options)

@@ -44,7 +44,8 @@ def test_a_new_tile_reads_as_nan_outside_strict_mode():
 def test_e4m3fn_is_read_as_e4m3_before_trn3():
     codes = np.array([[240, 256, 448]], ml_dtypes.float8_e4m3fn)
     for target, expected in [("trn2", [240, np.inf, np.nan]), ("trn3", [240, 256, 448])]:
-        assert_array_equal(compute(nisa.tensor_copy, (1, 3), codes, target=target)[0], expected)
+        widened = compute(nisa.tensor_copy, (1, 3), codes, target=target, strict=False)
+        assert_array_equal(widened[0], expected)
 
 
 def test_integers_are_exact_only_where_the_manual_says():
@@ -106,7 +107,7 @@ ELEMENTWISE = {
         np.where(LANES - STEPS >= 2, A, -9)),
     "range_select": (
         lambda d, a, b, c: nisa.range_select(
-            d, a, nl.greater, nl.less_equal, c, tile(16, 1, value=4), range_start=-3),
+            d, a, nl.greater, nl.less_equal, c, tile(128, 1, value=4)[:16], range_start=-3),
         np.where((STEPS - 3 > COLUMN) & (STEPS - 3 <= 4), A, FP32_MIN)),
 }
 # fmt: on
@@ -195,22 +196,22 @@ def test_each_engine_keeps_its_own_reduction_registers():
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32, np.float16, ml_dtypes.float8_e4m3])
 def test_matmuls_accumulate_in_float32(dtype):
-    left, right = normal(128, 24, dtype=dtype), normal(128, 2, 20, dtype=dtype)
+    left, right = normal(128, 72, dtype=dtype), normal(128, 2, 20, dtype=dtype)
 
     def body(dst, x, y):
         for start in (0, 64):
             rows, tiling = slice(start, start + 64), ((start, 0), (64, 128))
-            nisa.nc_matmul(dst, x[rows], y[rows], False, False, False, start > 0, *tiling)
+            nisa.nc_matmul(dst, x[rows], y[rows], False, False, False, None, *tiling)
 
     expected = np.einsum("km,kab->mab", left.astype(float), right.astype(float))
-    assert_allclose(compute(body, (24, 2, 20), left, right, buffer=nl.psum), expected, atol=2e-5)
+    assert_allclose(compute(body, (72, 2, 20), left, right, buffer=nl.psum), expected, atol=2e-5)
 
 
 def test_double_row_contracts_two_dimensions():
     left, right = (normal(32, 2, n, dtype=ml_dtypes.float8_e4m3) for n in (4, 6))
 
     def body(dst, x, y):
-        nisa.nc_matmul(dst, x, y, accumulate=False, perf_mode=nisa.matmul_perf_mode.double_row)
+        nisa.nc_matmul(dst, x, y, perf_mode=nisa.matmul_perf_mode.double_row)
 
     expected = np.einsum("krm,krn->mn", left.astype(float), right.astype(float))
     close(compute(body, (4, 6), left, right, buffer=nl.psum), expected)
@@ -223,16 +224,16 @@ def test_without_accumulate_each_element_adds_once_it_has_been_written():
         nisa.nc_matmul(dst[:, 2:], tile(1, 2), tile(1, 4))
         return output(dst)
 
-    assert run(kernel, strict=False).tolist() == [[1, 1, 2, 2, 1, 1]] * 2
+    assert run(kernel).tolist() == [[1, 1, 2, 2, 1, 1]] * 2
 
 
 @pytest.mark.parametrize(("target", "spoiled"), [("trn1", 16), ("trn2", 1)])
 def test_one_nan_spoils_a_row_of_a_transpose_on_trn1_only(target, spoiled):
-    x = A.copy()
+    x = normal(16, 64)
     x[3, 5] = np.nan
-    result = compute(nisa.nc_transpose, (12, 16), x, buffer=nl.psum, target=target)
+    result = compute(nisa.nc_transpose, (64, 16), x, buffer=nl.psum, target=target)
     assert np.isnan(result).sum() == np.isnan(result[5]).sum() == spoiled
-    assert_array_equal(result[:5], A.T[:5])
+    assert_array_equal(result[:5], x.T[:5])
 
 
 def test_other_transposes():

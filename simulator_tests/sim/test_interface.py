@@ -37,7 +37,8 @@ def test_read_only_and_broadcast_arguments_can_be_read():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32"])
-def test_torch_tensors_go_in_and_come_out(dtype):
+def test_torch_tensors_go_in_and_come_out(dtype, monkeypatch):
+    monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn3")
     torch = pytest.importorskip("torch")
     x = torch.arange(6).reshape(2, 3).to(getattr(torch, dtype)).T
     fresh, same = nki.simulate(nki.jit(double))(x)
@@ -131,7 +132,7 @@ def project(x, cache, rounds):
 
     def body(index):
         loaded, product = nl.load(x[:128, :128]), psum(128, 128)
-        nisa.nc_matmul(product, loaded, loaded, accumulate=False)
+        nisa.nc_matmul(product, loaded, loaded)
         nisa.tensor_copy(loaded, product)
         nisa.dma_copy(cache.select(0, index), loaded)
 
@@ -176,11 +177,11 @@ def test_timing_only_mode_computes_a_bound_that_depends_on_bulk_data():
 
 def test_the_trace_names_the_engine_that_an_unknown_one_becomes():
     def kernel():
-        floats, integers = tile(8, 8), tile(8, 8, dtype="int32")
+        floats, integers = tile(8, 64), tile(8, 8, dtype="int32")
         nisa.tensor_tensor(floats, floats, floats, nl.add)
         nisa.tensor_tensor(integers, integers, integers, nl.add)
-        nisa.nc_transpose(psum(8, 8), floats)
-        nisa.nc_transpose(floats, floats)
+        nisa.nc_transpose(psum(64, 8), floats)
+        nisa.nc_transpose(floats[:, :8], floats[:, :8])
 
     engines = [i.engine for i in trace_kernel(kernel, [], {})[1].cores[0]]
     assert engines == ["vector", "vector", "vector", "gpsimd", "tensor", "vector"]

@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from simulator_tests.sim.harness import BF16, compute, nisa, nl, normal, output, run, shared, tile
+from simulator_tests.sim.harness import (
+    BF16,
+    compute,
+    empty,
+    load,
+    nisa,
+    nl,
+    normal,
+    output,
+    run,
+    shared,
+    tile,
+)
 
 TABLE = normal(40, 3, 8)
 ORDER = np.random.default_rng(0).permutation(40)[:16].astype(np.uint32)[:, None]
@@ -104,7 +116,11 @@ def test_gathers_within_partitions():
     def indirect(dst, data, offsets):
         nisa.tensor_copy(dst, data.indirect(offsets, 20))
 
-    own = compute(nisa.nc_n_gather, (32, 2), x, index.astype(np.uint32))
+    def within(dst, data, indices):
+        nisa.memset(dst, 0)
+        nisa.nc_n_gather(dst, data, indices)
+
+    own = compute(within, (32, 2), x, index.astype(np.uint32))
     assert_array_equal(own, np.take_along_axis(x, index, 1))
     assert_array_equal(compute(local, (32, 20, 2), x, index), grouped)
     assert_array_equal(compute(indirect, (32, 20), x, index, target="trn3"), grouped[..., 0])
@@ -112,7 +128,7 @@ def test_gathers_within_partitions():
 
 def test_the_eight_largest_and_where_they_are():
     def kernel(x):
-        data, top, replaced = nl.load(x), tile(1, 8), tile(1, 10)
+        data, top, replaced = load(x), empty(1, 8), tile(1, 10)
         found, matched = (tile(1, 8, dtype="uint16") for _ in range(2))
         nisa.max8(top, data)
         nisa.nc_find_index8(found, data, top)
@@ -162,11 +178,11 @@ def test_uniform_numbers_and_dropout():
 
 def test_a_dynamic_loop_takes_its_bound_and_offsets_from_data():
     def kernel(table, count):
-        total, bound = tile(1, 3, 8, value=0), nisa.register_alloc()
+        total, bound = tile(128, 3, 8, value=0)[:1], nisa.register_alloc()
         nisa.register_load(bound, count)
 
         def body(index):
-            row = nl.load(table.ap([[24, 1], [8, 3], [1, 8]], scalar_offset=index))
+            row = load(table.ap([[24, 1], [8, 3], [1, 8]], scalar_offset=index))
             nisa.tensor_tensor(total, total, row, nl.add)
 
         nl.fori_loop(1, bound, body, step=2)

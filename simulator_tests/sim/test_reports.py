@@ -156,7 +156,7 @@ REPORTS = [
     Report("R1", "explicit", lambda flag: matmul(accumulate=flag), False, None),
     Report("R1", "fresh", second_sum, read, nothing),
     Report("R1", "fresh", second_sum, lambda dst: nisa.memset(dst, 0), nothing),
-    Report("R1", "fresh", sums_at, (0, 4), (0, 8)),
+    Report("R1", "bank of its own", sums_at, (0, 4), (0, 8), "trn1"),
     Report("R1", "fresh", transposes_at, (0, 0), (0, 16)),
     Report("R1", "bank of its own", sums_at, (0, 0, 8), (0, 8, 16), "trn1"),
     Report("R1", "bank of its own", sums_at, (0, 8, 8), (0, 0, 512, 512), "trn1"),

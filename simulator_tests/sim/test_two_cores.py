@@ -70,11 +70,11 @@ def test_races_are_exact_to_the_byte(byte, races):
 def test_a_scatter_touches_only_its_actual_rows():
     def kernel(x, indices):
         rows = x.vector_select(0, nl.load(indices[nl.program_id()]))
-        nisa.dma_copy(rows, tile(3, 4, value=1 + nl.program_id()), oob_mode=nisa.oob_mode.skip)
+        nisa.dma_copy(rows, tile(16, 4, value=1 + nl.program_id()), oob_mode=nisa.oob_mode.skip)
         return x
 
     x = np.zeros((5, 4), np.float32)
-    apart = np.array([[0, 4, 99], [3, 1, 99]], np.uint32)[..., None]
+    apart = np.array([[0, 4] + [99] * 14, [3, 1] + [99] * 14], np.uint32)[..., None]
     assert run(kernel, x, apart, cores=2)[:, 0].tolist() == [1, 2, 0, 2, 1]
     with pytest.raises(SimulationError, match="rule O5"):
         run(kernel, x, np.where(apart == 1, 4, apart).astype(np.uint32), cores=2)
