@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from nkilib._files import require_writable, write_file
 from nkilib.bench import page, planning, plots, report
-from nkilib.bench.attention import model_rows
+from nkilib.bench.attention import CHIPS, model_rows
 from nkilib.bench.results import Result, Row, Section
 from nkilib.bench.rows import SECTIONS
 from nkilib.bench.simulation import measure_simulation
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace, more_sections: Sequence[Section] = ()) -> int:
     headings = [f"Headline: {describe_workload(HEADLINE)}"]
     if args.config is not None or args.tp is not None:
         layers = model_layers(args, replace(HEADLINE, tokens=_MODEL_TOKENS, prior=0))
-        targets = [get_target(args.target)] if args.target else [TRN1, TRN2]
+        targets = [get_target(args.target)] if args.target else CHIPS
         rows = [row for chip in targets for layer in layers for row in model_rows(layer, chip)]
         sections, all_notes = [Section("model", "One layer of one rank", rows)], ()
         headings = [f"Layer: {describe_workload(layer)}" for layer in layers]
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace, more_sections: Sequence[Section] = ()) -> int:
 
     if args.json:
         document = report.as_json(results, simulation, memory)
-        args.json.write_text(json.dumps(document, indent=2) + "\n")
+        write_file(args.json, json.dumps(document, indent=2) + "\n")
     if args.plots:
         _draw(args.plots, {key: results[key] for key in whole})
     if args.page:
@@ -124,7 +125,7 @@ def _check_outputs(args: argparse.Namespace, keys: list[str]) -> None:
         plots.require_matplotlib()
         args.plots.mkdir(parents=True, exist_ok=True)
     for path in filter(None, (args.json, args.page)):
-        path.open("a").close()
+        require_writable(path)
 
 
 def _draw(folder: Path, results: Mapping[str, Sequence[Result]]) -> None:
