@@ -108,6 +108,8 @@ class Arguments:
         result = map_leaves(per_core[0], self._result)
         if returned[0] != returned[-1]:
             raise violation("O5", "the two cores return different tensors", self._source)
+        if self._launch.target.generation == 2:
+            self._check_no_shared_scratch(returned[0])
         for _, tensor in self._tensors.values():
             storage = tensor._storage
             if self._launch.strict and storage.touched and storage not in returned[0]:
@@ -117,6 +119,16 @@ class Arguments:
             if self._launch.compute:
                 storage.write_back()
         return result
+
+    def _check_no_shared_scratch(self, returned: list[Storage]) -> None:
+        for storage, line in self._launch.allocated_at.items():
+            if storage.touched and storage not in returned:
+                self._launch.report(
+                    "R17",
+                    "on trn1 a tensor in nl.shared_hbm that is not returned does not compile; "
+                    "put scratch in nl.private_hbm",
+                    line,
+                )
 
     def _result(self, value: Any, _: str) -> Any:
         if not isinstance(value, NkiTensor):

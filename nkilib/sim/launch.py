@@ -15,7 +15,7 @@ import numpy as np
 from nkilib.sim.context import running
 from nkilib.sim.core import Core
 from nkilib.sim.dataflow import Program
-from nkilib.sim.errors import violation
+from nkilib.sim.errors import Source, violation
 from nkilib.sim.reports import Reporter
 from nkilib.sim.storage import Storage
 from nkilib.sim.tensor import NkiTensor
@@ -35,6 +35,7 @@ class Launch:
         self.report = Reporter(strict)
         self.programs = [Program() for _ in range(cores)]
         self.shared_tensors: dict[object, NkiTensor] = {}
+        self.allocated_at: dict[Storage, Source] = {}  # the kernel's own shared tensors
         self.shared_storages: list[Storage] = []
         self.has_exchanged = False  # the cores have used sendrecv
         self.mailboxes: dict[object, deque[Any]] = defaultdict(deque)

@@ -25,6 +25,8 @@ REPORTED_BY = {
     "R12": _LIBRARY,
     "R13": _LIBRARY,
     "R14": "no kernel known to have run does this",
+    "R17": "aws-neuron-sdk issue 1311 and trnsci/trnsci",
+    "R18": _KILN,
     "I2": _RELEASE_NOTES,
     "M8": "aws-samples/sample-spectral-dns-on-aws-neuron",
     "T1": _KILN,

@@ -48,7 +48,7 @@ def sums_at(columns):
     """One matmul into the 8 columns of a PSUM tile from each of these."""
     dst = psum(8, 1024)
     for first in columns:
-        matmul(dst[:, first : first + 8])
+        matmul(dst[:, first : first + 8], tile(128, 8), tile(128, 8))
 
 
 def transposes_at(columns):
@@ -186,6 +186,8 @@ REPORTS = [
     Report("R13", "two of a kind", scale_and_shift, lambda: 1.0, lambda: wide(1)),
     Report("R14", "broadcast", lambda columns: nisa.tensor_copy_predicated(t(), wide(), mask(columns)), 1, 8),
     Report("R14", "broadcast", lambda columns: nisa.select_reduce(t(), mask(columns), wide(), 0.0), 1, 8),
+    Report("R17", "private_hbm", lambda buffer: nisa.dma_copy(nl.ndarray((16, 8), "float32", buffer), t()), nl.shared_hbm, nl.private_hbm, "trn1"),
+    Report("R18", "16 x 32", lambda count: matmul(psum(count, 8), tile(16, count)), 32, 64, "trn1"),
     Report("M8", "2 GB", lambda count: shared(count, 2**15), 2**15, 2**14, "trn1"),
     Report("T1", "DMA", lambda index: nisa.tensor_copy(t(), tile(128, 2, 8)[:16].select(1, index())), offset, int, "trn1"),
     Report("T2", "bias", lambda op: nisa.activation(t(), op, wide(), bias=wide(1)), nl.copy, nl.exp, "trn1"),

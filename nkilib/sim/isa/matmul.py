@@ -139,6 +139,12 @@ def nc_matmul(
         _check_transpose(core, result, left)
     elif result.dtype != "float32" and (result.dtype != "bfloat16" or core.generation < 4):
         raise violation("I1", f"dst must be float32 (or bfloat16 on trn3), not {result.dtype}")
+    if core.generation == 2 and max(depth, rows) <= 32 and not is_transpose:
+        core.report(
+            "R18",
+            f"on trn1 a stationary of {depth} x {rows} becomes a 32 x 32 array tile, which does "
+            "not compile; pad it to 64 columns",
+        )
     _check_starts(core, position, result, left, right, bool(tile_size))
     if tile_size:
         _check_tile_size(core, size, (depth, rows))

@@ -11,7 +11,7 @@ from nkilib.sim.arguments import hbm_storage, wrap_array
 from nkilib.sim.constants import PARTITIONS, PSUM, PSUM_BANK_BYTES, PSUM_BANKS, SBUF, MemoryRegion
 from nkilib.sim.context import current_core
 from nkilib.sim.core import Core
-from nkilib.sim.errors import strict_violation, violation
+from nkilib.sim.errors import kernel_line, strict_violation, violation
 from nkilib.sim.layout import Dims
 from nkilib.sim.storage import NAN_BYTE, Storage
 from nkilib.sim.tensor import NkiTensor, as_shape
@@ -38,6 +38,7 @@ def ndarray(
     if key not in launch.shared_tensors:
         storage = hbm_storage(launch, size, dtype, name)
         launch.shared_storages.append(storage)
+        launch.allocated_at[storage] = kernel_line()
         launch.shared_tensors[key] = NkiTensor(dims, dtype, storage, buffer)
     return launch.shared_tensors[key]
 
