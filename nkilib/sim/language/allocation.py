@@ -11,7 +11,7 @@ from nkilib.sim.arguments import hbm_storage, wrap_array
 from nkilib.sim.constants import PARTITIONS, PSUM, PSUM_BANK_BYTES, PSUM_BANKS, SBUF, MemoryRegion
 from nkilib.sim.context import current_core
 from nkilib.sim.core import Core
-from nkilib.sim.errors import strict_violation, violation
+from nkilib.sim.errors import kernel_line, strict_violation, violation
 from nkilib.sim.layout import Dims
 from nkilib.sim.storage import NAN_BYTE, Storage
 from nkilib.sim.tensor import NkiTensor, as_shape
@@ -38,6 +38,7 @@ def ndarray(
     if key not in launch.shared_tensors:
         storage = hbm_storage(launch, size, dtype, name)
         launch.shared_storages.append(storage)
+        launch.allocated_at[storage] = kernel_line()
         launch.shared_tensors[key] = NkiTensor(dims, dtype, storage, buffer)
     return launch.shared_tensors[key]
 
@@ -67,6 +68,8 @@ def _tile(core: Core, dims: Dims, dtype: str, region: Any, name: str, address: A
             f"{dtype} {list(dims)}{f' at {address}' if address else ''} needs {byte + size:,} "
             f"bytes per partition; {space.upper()} has {PARTITIONS} partitions of {capacity:,}",
         )
+    if dtype == "float8_e4m3fn" and core.generation < 4:
+        core.report("R9", "before trn3 a float8_e4m3fn tile does not compile; use nl.float8_e4m3")
     storage = Storage(Buffer(space, dims[0], size, address, name), dtype, core.scope)
     if address is not None:
         if space not in core.placed_memory:
