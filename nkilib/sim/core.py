@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,7 +50,9 @@ class NkiInstruction(NKIObject):
                 raise violation("S1", f"{producer!r} is not the result of an nki.isa call")
             if producer._scope is not None and producer._scope is not self._scope:
                 raise violation("I22", "a dependency cannot lead out of a dynamic loop")
-        waits = current_core().program.producers.setdefault(self._position, [])
+        core = current_core()
+        core.require_api("nki.isa.NkiInstruction.depends_on")
+        waits = core.program.producers.setdefault(self._position, [])
         waits += [producer._position for producer in producers]
         return self
 
@@ -81,6 +83,14 @@ class Core:
                 f"G{generation}",
                 f"{what} needs {_CHIPS[generation]} or later; the target is {self.target.name}",
             )
+
+    def require_api(self, dotted: str, given: Collection[str] = ()) -> None:
+        """In strict mode, refuse a name, or these parameters of it, that the chosen NKI lacks."""
+        if self.strict:
+            version = self.launch.version
+            problem = version.lacks(dotted) or next(version.refused_arguments(dotted, given), None)
+            if problem:
+                raise strict_violation("P9", problem)
 
     def e4m3_format(self, dtype: str) -> str:
         kind = dtypes.on_chip_format(dtype, self.generation)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from nkilib._nki_versions import NkiVersion
 from nkilib.sim.context import running
 from nkilib.sim.core import Core
 from nkilib.sim.dataflow import Program
@@ -27,7 +28,18 @@ class _Abandoned(BaseException):
 
 
 class Launch:
-    def __init__(self, target: Target, cores: int, *, strict: bool, compute: bool) -> None:
+    def __init__(
+        self,
+        target: Target,
+        cores: int,
+        version: NkiVersion,
+        assign: Callable[[NkiTensor, Any], None],
+        *,
+        strict: bool,
+        compute: bool,
+    ) -> None:
+        self.version = version
+        self.assign = assign  # `tensor[key] = value`, which issues instructions
         self.target = target
         self.cores = cores
         self.strict = strict

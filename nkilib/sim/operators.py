@@ -1,6 +1,5 @@
 """The operators that instructions take as `op`, with their float32 definitions."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ _BOOL = np.dtype(bool)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operator:
-    """`nl.add` and its like: a token for instructions, and a function on tiles when called."""
+    """What `nl.add` and its like mean to an instruction."""
 
     name: str
     function: Callable[..., np.ndarray]
@@ -28,17 +27,6 @@ class Operator:
 
     def __repr__(self) -> str:
         return f"nl.{self.name}"
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        inputs = [inspect.Parameter(name, kind) for name in ("x", "y")[: self.inputs]]
-        return inspect.Signature([*inputs, inspect.Parameter("dtype", kind, default=None)])
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from nkilib.sim.language import maths  # which is built on instructions that take operators
-
-        return (maths.binary if self.inputs == 2 else maths.unary)(self, *args, **kwargs)
 
     def apply(self, left: Any, right: Any = None, reverse: bool = False) -> np.ndarray:
         if self.inputs == 1:
@@ -135,7 +123,7 @@ _ALL = [
     _activation("mish", lambda x: x * np.tanh(_softplus(x))),
     _activation("erf", _erf),
     _activation("erf_dx", lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x)),
-    # No instruction has the rest; only nki.language's experimental maths does.
+    # No instruction has the rest; nki.language's experimental maths has all but the first three.
     *(Operator(name, getattr(np, name), 2) for name in ("divide", "mod", "fmod")),
     *(
         Operator(name, getattr(np, name))
@@ -148,8 +136,7 @@ OPERATORS = {operator.name: operator for operator in _ALL}
 
 def as_operator(op: Any) -> Operator:
     """The operator meant by `op`; the manual also writes nl.max for nl.maximum, and so on."""
-    if type(op) is Operator:
-        return op
-    if isinstance(getattr(op, "operator", None), Operator):
-        return op.operator
-    raise violation("S1", f"{op!r} is not an NKI operator; pass one such as nl.add")
+    operator = getattr(op, "operator", op)
+    if type(operator) is not Operator:
+        raise violation("S1", f"{op!r} is not an NKI operator; pass one such as nl.add")
+    return operator

@@ -13,22 +13,21 @@ from typing import Any
 
 from nkilib.errors import ConfigError
 from nkilib.sim.constants import NKIObject
-from nkilib.sim.kernel import Kernel, jit
+from nkilib.sim.function import KernelFunction
+from nkilib.sim.namespace import package, sdk_was_imported
 
 _LEFT_ALONE = sys.stdlib_module_names - {"__main__"} | {"numpy", "ml_dtypes", "torch"}
 
 
 def for_simulator(
     kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Kernel, Sequence[Any], Mapping[str, Any]]:
-    from nkilib.sim import modules  # which exports the functions that call this one
-
-    if modules.sdk_was_imported():
-        translate = _Translator(modules.simulated_modules())
+) -> tuple[KernelFunction, Sequence[Any], Mapping[str, Any]]:
+    if sdk_was_imported():
+        translate = _Translator(package({"jit": KernelFunction.jit}))
         kernel, args, kwargs = translate(kernel), translate(tuple(args)), translate(dict(kwargs))
     if not callable(kernel):
         raise ConfigError(f"expected a kernel or kernel[2], got {kernel!r}")
-    return jit(kernel), args, kwargs
+    return KernelFunction.jit(kernel), args, kwargs
 
 
 def _root(module_name: object) -> str:
@@ -109,12 +108,12 @@ class _Translator:
         return self._instance(value)
 
     def _instance(self, value: Any) -> Any:
-        if isinstance(value, Kernel) or _root(type(value).__module__) == "nki":
+        if isinstance(value, KernelFunction) or _root(type(value).__module__) == "nki":
             if isinstance(value, Enum):
                 return self(type(value))[value.name]
             function = getattr(value, "func", None) or getattr(value, "__wrapped__", None)
             if function is not None and _root(getattr(function, "__module__", "")) != "nki":
-                return jit(self(function))[getattr(value, "lnc", None) or 1]
+                return KernelFunction.jit(self(function))[getattr(value, "lnc", None) or 1]
             return self._counterpart(value)
         if self(type(value)) is type(value):
             return value

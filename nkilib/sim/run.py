@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nkilib._nki_versions import get_nki_version
 from nkilib.errors import ConfigError
 from nkilib.sim.arguments import Arguments
 from nkilib.sim.core import Core, ValuesNeeded
 from nkilib.sim.errors import Source, enter_kernel, strict_violation, violation
-from nkilib.sim.kernel import Kernel
+from nkilib.sim.function import KernelFunction
+from nkilib.sim.language.maths import _assign
 from nkilib.sim.launch import Launch
 from nkilib.sim.liveness import check_capacity
 from nkilib.sim.rebind import for_simulator
@@ -64,7 +66,7 @@ def _strict() -> bool:
 
 
 def _run(
-    kernel: Kernel,
+    kernel: KernelFunction,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     target: Target,
@@ -74,7 +76,9 @@ def _run(
 ) -> tuple[Any, Trace]:
     code = getattr(inspect.unwrap(kernel.func), "__code__", None)
     source = (code.co_filename, code.co_firstlineno) if code else (repr(kernel.func), 0)
-    launch = Launch(target, kernel.lnc, strict=_strict(), compute=compute)
+    launch = Launch(
+        target, kernel.lnc, get_nki_version(), _assign, strict=_strict(), compute=compute
+    )
     _check_launch(kernel, launch, source)
     parameters = code.co_varnames[: code.co_argcount] if code else ()
     # Positional arguments go by name too, for the sake of error messages.
@@ -97,7 +101,7 @@ def _run(
     return arguments.results(results), Trace(target, [core.instructions for core in cores])
 
 
-def _check_launch(kernel: Kernel, launch: Launch, source: Source) -> None:
+def _check_launch(kernel: KernelFunction, launch: Launch, source: Source) -> None:
     if kernel.lnc > launch.target.max_cores:
         raise violation(
             "O4",

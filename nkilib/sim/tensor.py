@@ -141,7 +141,7 @@ class NkiTensor(NKIObject):
         # Kernels take the same slice again and again, and a view remembers its checks.
         if self._slices is None:
             self._slices = {}
-        elif view := self._slices.get(signature):
+        elif (view := self._slices.get(signature)) is not None:
             return view
         # They also slice every tile of one shape alike.
         slicing = (self.shape, self.strides, self._on_chip, signature)
@@ -236,10 +236,12 @@ class NkiTensor(NKIObject):
     def __iter__(self) -> NoReturn:
         raise violation("S1", f"{self} cannot be iterated or unpacked; index it in a range() loop")
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        from nkilib.sim.language.maths import _assign  # which is itself built on tensors
+    def __bool__(self) -> bool:
+        current_core().report("I21", f"Python cannot branch on {self}; test `!= None`, or select")
+        return True
 
-        _assign(self[key], value)
+    def __setitem__(self, key: Any, value: Any) -> None:
+        current_core().launch.assign(self[key], value)
 
     def slice(self, dim: int, start: int, end: int, step: int = 1) -> NkiTensor:
         return self[(_EVERYTHING,) * self._dim(dim) + (builtins.slice(start, end, step),)]

@@ -248,7 +248,7 @@ def test_other_transposes():
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (lambda a, b, c: nl.divide(nl.subtract(1.0, a), c), (1 - A) / COLUMN),
+        (lambda a, b, c: nl.multiply(nl.subtract(1.0, a), nl.reciprocal(c)), (1 - A) / COLUMN),
         (lambda a, b, c: nl.floor(nl.multiply(a, b)), np.floor(A * B)),
         (lambda a, b, c: nl.sin(nl.multiply(a, 4.0)), np.sin(4 * A)),
         (lambda a, b, c: nl.sum(a, 1), A.sum(1, keepdims=True)),

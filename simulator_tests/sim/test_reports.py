@@ -186,6 +186,8 @@ REPORTS = [
     Report("R13", "two of a kind", scale_and_shift, lambda: 1.0, lambda: wide(1)),
     Report("R14", "broadcast", lambda columns: nisa.tensor_copy_predicated(t(), wide(), mask(columns)), 1, 8),
     Report("R14", "broadcast", lambda columns: nisa.select_reduce(t(), mask(columns), wide(), 0.0), 1, 8),
+    Report("I21", "branch", lambda test: test(t()), bool, lambda tile: tile != None),  # noqa: E711
+    Report("R15", "nl.rand", lambda seed: seed(offset()), nl.random_seed, nisa.set_rng_seed),
     Report("M8", "2 GB", lambda count: shared(count, 2**15), 2**15, 2**14, "trn1"),
     Report("T1", "DMA", lambda index: nisa.tensor_copy(t(), tile(128, 2, 8)[:16].select(1, index())), offset, int, "trn1"),
     Report("T2", "bias", lambda op: nisa.activation(t(), op, wide(), bias=wide(1)), nl.copy, nl.exp, "trn1"),
@@ -218,6 +220,42 @@ def test_a_report_is_an_error_or_a_warning_and_has_a_safe_form(report):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         launch(report, report.safe, strict=False)
+
+
+def square(dtype="float32"):
+    return tile(128, 128, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("says", "risky", "safe"),
+    [
+        ("exponent", lambda: nl.power(square(), 2.0), lambda: nl.power(square(), square())),
+        ("broadcast", lambda: nl.add(square(), tile(128, 1)), lambda: nl.add(square(), 1.0)),
+        ("transpose_x", lambda: nl.matmul(square(), square()), lambda: nl.matmul(square(), square(), True)),
+        ("bfloat16", lambda: nl.matmul(square("bfloat16"), square("bfloat16"), True), nothing),
+        ("bfloat16", lambda: nl.transpose(square("bfloat16")), lambda: nl.transpose(square())),
+        ("PSUM", lambda: nl.rsqrt(nl.transpose(square())), lambda: nl.rsqrt(square())),
+    ],
+)  # fmt: skip
+def test_the_languages_wrappers_warn_past_their_known_limits(says, risky, safe):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        run(lambda: nothing(safe()), target="trn1", strict=False)
+        with pytest.raises(SimulationWarning, match=f"{says}.*rule R15"):
+            run(lambda: nothing(risky()), target="trn1", strict=False)
+
+
+def test_nl_copy_is_stable_and_exact_from_nki_06(monkeypatch):
+    def kernel():
+        return output(nl.copy(tile(1, 1, dtype="int32", value=2**24 + 1)))
+
+    monkeypatch.setenv("NKILIB_NKI_VERSION", "0.6")
+    assert run(kernel).item() == 2**24 + 1
+    monkeypatch.setenv("NKILIB_NKI_VERSION", "0.5")
+    with pytest.warns(SimulationWarning, match="rounds integers"):
+        run(kernel, strict=False)
+    with pytest.raises(SimulationError, match="rule P8"):
+        run(kernel)
 
 
 def test_every_report_has_a_kernel():

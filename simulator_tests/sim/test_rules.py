@@ -221,6 +221,8 @@ TRIPS = [
     Trip("I10", "reset_reduce", lambda: scalar_sum(nisa.reduce_cmd.reduce)),
     strict("I10", "not at 9", lambda: nisa.activation(t(), nl.sin, t(value=9))),
     Trip("I11", "reciprocal", lambda: nisa.tensor_tensor(t(), t(), t(), nl.divide)),
+    Trip("I11", "nl.divide", lambda: nl.divide(t(), t())),
+    Trip("I11", "nl.mod", lambda: nl.mod(t(), 2.0)),
     Trip("I12", "cover", lambda: nisa.iota(t(), [[1, 7]])),
     Trip("I12", "SBUF", lambda: nisa.iota(psum(16, 8), [[1, 8]])),
     Trip("I13", "SBUF", lambda: nisa.affine_select(t(), [[1, 8]], 0, written_psum(), 0.0)),
@@ -270,7 +272,7 @@ TRIPS = [
     Trip("S2", "all_reduce", lambda: nki.collectives.all_reduce([t()], [t()], None, nl.add)),
 ]
 # fmt: on
-TRIPPED_BELOW = {"O1", "O2", "O3", "T11"}
+TRIPPED_BELOW = {"O1", "O2", "O3", "P9", "T11"}
 
 
 @pytest.mark.filterwarnings("ignore::nkilib.sim.SimulationWarning")
@@ -312,6 +314,35 @@ def test_the_rules_of_a_launch(rule, strict_only, kernel, arguments):
     with pytest.raises(SimulationError) as caught:
         run(kernel, *values, strict=strict_only)
     assert caught.value.rule == rule
+
+
+def sum_and(**options):
+    nisa.tensor_scalar_reduce(t(), t(), nl.add, 1.0, nl.add, **options)
+
+
+@pytest.mark.parametrize(
+    ("lacking", "says", "kernel"),
+    [
+        ("0.5", "fori_loop", lambda: loop(lambda _: None)),
+        ("0.5", "while_loop", lambda: nl.while_loop(nisa.register_alloc(0), print)),
+        ("0.5", "NkiInstruction", lambda: nisa.memset(t(), 0).depends_on(nisa.memset(t(), 0))),
+        ("0.5", "needs `reduce_res`", sum_and),
+        ("0.5", "reduce_res_negate", lambda: sum_and(reduce_res=col(), reduce_res_negate=True)),
+        ("0.5", "16 rows of 128", lambda: nisa.dma_transpose(half(64, 16), half(16, 64), dge_mode=HWDGE)),
+        ("0.7", "dynamic_range", lambda: list(nl.dynamic_range(2))),
+        ("0.7", "average", lambda: nisa.tensor_partition_reduce(tile(1, 8), nl.average, t())),
+    ],
+)  # fmt: skip
+def test_strict_mode_keeps_to_the_chosen_version(lacking, says, kernel, monkeypatch):
+    def launch(strict):
+        run(lambda: [kernel()].clear(), strict=strict)
+
+    for version in ("0.5", "0.6", "0.7"):
+        monkeypatch.setenv("NKILIB_NKI_VERSION", version)
+        launch(strict=version != lacking)
+    monkeypatch.setenv("NKILIB_NKI_VERSION", lacking)
+    with pytest.raises(SimulationError, match=f"{says}.*rule P9"):
+        launch(strict=True)
 
 
 def test_the_core_count_must_match_the_runtimes(monkeypatch):

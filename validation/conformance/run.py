@@ -1,6 +1,7 @@
 """The list of nki-library cases, and how any case is run and judged."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 
+from nkilib.sim import SimulationWarning
 from nkilib.sim.kernel import jit
 from nkilib.sim.run import STRICT_VARIABLE, trace_kernel
 from nkilib.targets import get_target
@@ -73,7 +75,8 @@ def run_case(case: Case) -> Outcome:
     call = case.build()
     expected = call.expected()
     # Strict mode holds our own cautious readings, which AWS's kernels need not follow.
-    with mock.patch.dict(os.environ, {STRICT_VARIABLE: "0"}):
+    with mock.patch.dict(os.environ, {STRICT_VARIABLE: "0"}), warnings.catch_warnings():
+        warnings.simplefilter("ignore", SimulationWarning)
         result, trace = trace_kernel(
             jit(call.kernel)[case.cores], (), call.arguments, target=get_target(case.target)
         )

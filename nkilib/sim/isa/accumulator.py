@@ -30,7 +30,9 @@ class Reduction:
         self._core, self._engine, self._lanes = core, engine, data.partitions
         self.command = checks.member(command, reduce_cmd, "reduce_cmd")
         self.operator = operator
-        self.result = result and checks.column(core, result, data, "reduce_res", rule)
+        self.result = (
+            None if result is None else checks.column(core, result, data, "reduce_res", rule)
+        )
         if operator is None and self.command not in ("idle", "reset"):
             raise violation(rule, f"reduce_cmd.{self.command} needs a reduce_op")
         if self.command == "idle" and engine == "vector":

@@ -182,12 +182,16 @@ def pick_engine(value: Any, allowed: tuple[str, ...], rule: str, *operands: Any)
     return name
 
 
+def not_division(operator: Operator) -> None:
+    if operator.name in ("divide", "mod", "fmod"):
+        raise violation("I11", f"no engine has {operator}; multiply by nisa.reciprocal instead")
+
+
 def alu_operator(
     core: Core, op: Any, rule: str, *, bitwise: bool = False, unary: bool = False
 ) -> Operator:
     operator = as_operator(op)
-    if operator.name in ("divide", "mod", "fmod"):
-        raise violation("I11", f"no engine has {operator}; multiply by nisa.reciprocal instead")
+    not_division(operator)
     if (
         not operator.kind
         or (operator.kind == "bitwise" and not bitwise)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nkilib._nki_versions import NKI_06
 from nkilib.sim import constants, indirect
 from nkilib.sim.context import current_core
 from nkilib.sim.core import Core, NkiInstruction
@@ -182,6 +183,8 @@ def _check_transpose_mode(core: Core, src: NkiTensor, source: Operand, mode: str
         rows = shape[0] if len(shape) == 2 else shape[0] * shape[-2]
         if shape[0] not in (1, 2, 4, 8, 16) or rows % 16:
             raise violation("D7", f"hwdge transposes 16 rows at a time, which {shape} is not")
+        if core.strict and core.launch.version < NKI_06 and (shape[0], shape[-1]) != (16, 128):
+            raise strict_violation("P9", f"NKI 0.5's hwdge transposes 16 rows of 128, not {shape}")
     if gathers:
         index = checks.typed(source.index, ("uint32",), "vector_offset", "D7")
         if shape[0] % 16 or index.partitions % 16 or (index.free > 1 and index.partitions < 128):

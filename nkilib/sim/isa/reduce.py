@@ -76,6 +76,8 @@ def tensor_partition_reduce(
     checks.sized(result, 1, source.free, "dst", "I23")
     if operator.kind == "bitwise":
         checks.integers_only("I23", result, source)
+    if operator.name == "average":
+        core.require_api("nki.language.average")
     detail = {"op": operator.name}
     step = core.issue("tensor_partition_reduce", "gpsimd", (result,), (source,), detail, name)
     if step.computes and operator.kind == "bitwise":
@@ -108,6 +110,8 @@ def tensor_scalar_reduce(
     name: str | None = None,
 ) -> NkiInstruction:
     core = current_core()
+    given = {"reduce_res": reduce_res is not None, "reduce_res_negate": reduce_res_negate}
+    core.require_api("nki.isa.tensor_scalar_reduce", [name for name in given if given[name]])
     result, source = in_and_out(core, dst, data, "I7")
     operator, operand = scalar_stage(core, op0, operand0, source, "operand0", "I7")
     if reverse0:

@@ -20,10 +20,9 @@ def exports() -> dict[str, Any]:
         and value.__module__ == module.__name__
         and name[0] != "_"
     }
-    del functions["unary"], functions["binary"]  # reached by calling an operator
     return {
         **functions,
-        **OPERATORS,
+        **{name: maths.OperatorFunction.of(operator) for name, operator in OPERATORS.items()},
         **{"bool_" if name == "bool" else name: name for name in dtypes.NUMPY_TYPES},
         **MemoryRegion.__members__,
         "hbm": MemoryRegion.private_hbm,

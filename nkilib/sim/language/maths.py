@@ -4,14 +4,17 @@ AWS does not document how they are lowered. Each is traced as the nearest `nki.i
 """
 
 import builtins
+import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod as product
 from typing import Any
 
 import numpy as np
 
+from nkilib._nki_versions import STABLE_SINCE
 from nkilib.sim import dtypes, isa
-from nkilib.sim.constants import PSUM, PSUM_BANK_BYTES, SBUF
+from nkilib.sim.constants import PSUM, PSUM_BANK_BYTES, SBUF, engine
 from nkilib.sim.context import current_core
 from nkilib.sim.core import Core
 from nkilib.sim.errors import strict_violation, unsupported, violation
@@ -24,6 +27,28 @@ from nkilib.sim.operators import OPERATORS, Operator
 from nkilib.sim.tensor import NkiTensor, as_shape
 
 _BANK_ELEMENTS = PSUM_BANK_BYTES // 4
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OperatorFunction(Operator):
+    """`nl.add` and its like: a token for instructions, and a function on tiles when called."""
+
+    operator: Operator
+
+    @classmethod
+    def of(cls, operator: Operator) -> "OperatorFunction":
+        return cls(**vars(operator), operator=operator)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        inputs = [inspect.Parameter(name, kind) for name in ("x", "y")[: self.inputs]]
+        return inspect.Signature([*inputs, inspect.Parameter("dtype", kind, default=None)])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NkiTensor:
+        if self.inputs == 2:
+            return _binary(self.operator, *args, **kwargs)
+        return _unary(self.operator, *args, **kwargs)
 
 
 def _experimental() -> Core:
@@ -47,8 +72,8 @@ def _evaluate(
     tiles = [operand for operand in operands if isinstance(operand, Operand)]
     result = ndarray(shape, dtype or tiles[0].dtype)
     target = checks.tile(core, result, "the result", "P8")
-    engine: Any = "scalar" if instruction == "activation" else "vector"
-    if core.issue(instruction, engine, (target,), tiles).computes:
+    unit: Any = "scalar" if instruction == "activation" else "vector"
+    if core.issue(instruction, unit, (target,), tiles).computes:
         values = [
             o.load().reshape(o.shape) if isinstance(o, Operand) else np.float32(o) for o in operands
         ]
@@ -56,30 +81,46 @@ def _evaluate(
     return result
 
 
-def unary(operator: Operator, x: Any, dtype: Any = None) -> NkiTensor:
+def _copy(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    result = ndarray(x.shape, dtype or x.dtype)
+    isa.tensor_copy(result, x, engine.vector)
+    return result
+
+
+def _unary(operator: Operator, x: Any, dtype: Any = None) -> NkiTensor:
     if operator.name in ("average", "bypass", "prelu"):
         raise violation("S1", f"{operator} is only an `op` of nki.isa instructions")
-    shape = checks.tensor(x, "x").shape
-    if operator.kind == "bitwise" or operator.name == "copy":
-        _experimental()
+    shape, version = checks.tensor(x, "x").shape, current_core().launch.version
+    if operator.name == "copy":
+        if version < STABLE_SINCE["nki.language.copy"]:
+            core = _experimental()
+            if x.buffer is PSUM or x.dtype in dtypes.INT32:
+                core.report("R15", f"NKI {version}'s nl.copy rounds integers and cannot read PSUM")
+        return _copy(x, dtype)
+    core = _experimental()
+    if operator.name == "rsqrt" and x.buffer is PSUM:
+        core.report("R15", "nl.rsqrt cannot read PSUM; use nisa.activation")
+    if operator.kind == "bitwise":
         result = ndarray(shape, dtype or x.dtype)
-        if operator.name == "copy":
-            isa.tensor_copy(result, x)
-        else:
-            isa.tensor_scalar(result, x, operator, None)
+        isa.tensor_scalar(result, x, operator, None)
         return result
     return _evaluate("activation", operator.apply, shape, dtype, x)
 
 
-def binary(operator: Operator, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
+def _binary(operator: Operator, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
+    checks.not_division(operator)
     core = _experimental()
     core.require_generation(operator.generation, repr(operator))
+    if operator.name == "power" and not isinstance(y, NkiTensor):
+        core.report("R15", "nl.power needs a tile for its exponent")
     tiles = sorted((t for t in (x, y) if isinstance(t, NkiTensor)), key=lambda t: -t.size)
     if not tiles:
         raise violation("P8", f"{operator} needs at least one tile")
     wide, narrow = tiles[0], tiles[-1]
     if narrow.shape not in (wide.shape, (wide.shape[0], *[1] * (wide.ndim - 1))):
         raise violation("P8", f"{operator} does not broadcast {narrow.shape} to {wide.shape}")
+    if narrow.shape != wide.shape and operator.name not in ("abs_max", "abs_min"):
+        core.report("R15", f"{operator} does not broadcast; use nisa.tensor_scalar")
     both = len(tiles) == 2 and narrow.shape == wide.shape
     exact = both and operator.kind and {x.dtype, y.dtype} <= dtypes.INT32
     if operator.kind == "bitwise" or exact:
@@ -176,7 +217,7 @@ def broadcast_to(x: Any, shape: Any, dtype: Any = None) -> NkiTensor:
     _experimental()
     row = broadcast_to(x, (1, *new[1:]))
     if row.buffer is not SBUF or not row.is_contiguous() or row.offset >= row.strides[0]:
-        row = unary(OPERATORS["copy"], row)
+        row = _copy(row)
     result, ones = ndarray(new, dtype or x.dtype), full((1, new[0]), 1, x.dtype)
     source, target = row.reshape((1, -1)), result.reshape((new[0], -1))
     for start in range(0, row.size, _BANK_ELEMENTS):
@@ -192,20 +233,26 @@ def expand_dims(x: Any, axis: int) -> NkiTensor:
 
 
 def _converted(x: NkiTensor, dtype: Any) -> NkiTensor:
-    return x if dtype in (None, x.dtype) else unary(OPERATORS["copy"], x, dtype)
+    return x if dtype in (None, x.dtype) else _copy(x, dtype)
 
 
 def transpose(x: Any, dtype: Any = None) -> NkiTensor:
-    produced = "float32" if _experimental().generation == 2 else checks.tensor(x, "x").dtype
+    core, produced = _experimental(), checks.tensor(x, "x").dtype
+    if core.generation == 2 and produced != "float32":
+        core.report("R15", f"its PSUM tile would be {produced}, and trn1 writes only float32")
+        produced = "float32"
     result = ndarray((product(x.shape[1:]), x.shape[0]), produced, PSUM)
     isa.nc_transpose(result, x)
     return _converted(result, dtype or x.dtype)
 
 
 def matmul(x: Any, y: Any, transpose_x: bool = False) -> NkiTensor:
-    _experimental()
+    core = _experimental()
+    if checks.tensor(x, "x").dtype != "float32" and core.generation < 4:
+        core.report("R15", f"its PSUM tile would be {x.dtype}, not float32; use nisa.nc_matmul")
     if not transpose_x:
-        x = unary(OPERATORS["copy"], transpose(x))
+        core.report("R15", "nl.matmul needs transpose_x=True")
+        x = _copy(transpose(x))
     result = ndarray((product(x.shape[1:]), *y.shape[1:]), "float32", PSUM)
     isa.nc_matmul(result, x, y)
     return result
@@ -235,6 +282,9 @@ def rand(shape: Any, dtype: Any, buffer: Any = SBUF, name: str = "") -> NkiTenso
 
 def random_seed(seed: Any) -> None:
     isa.set_rng_seed(seed)
+    core = current_core()
+    if core.generation < 4:
+        core.report("R15", "before trn3 this may have no effect on nl.rand")
 
 
 def load(src: Any, dtype: Any = None) -> NkiTensor:

@@ -92,7 +92,11 @@ def _iterations(core: Core, more: Callable[[int], bool], reads: list[Any]) -> It
 
 
 def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[VirtualRegister]:
-    bounds = [0, start] if stop is None else [start, stop]
+    current_core().require_api("nki.language.dynamic_range")
+    return _counted([0, start] if stop is None else [start, stop], step)
+
+
+def _counted(bounds: list[Any], step: int) -> Iterator[VirtualRegister]:
     if not isinstance(step, int) or step < 1:
         raise violation("I22", f"step must be a positive compile-time integer, not {step!r}")
     values = range(_bound(bounds[0]), _bound(bounds[1]), step)
@@ -101,12 +105,14 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Virtu
 
 
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any], Any], step: int = 1) -> None:
-    for index in dynamic_range(lower, upper, step):
+    current_core().require_api("nki.language.fori_loop")
+    for index in _counted([lower, upper], step):
         if body_fun(index) is not None:
             raise violation("I22", "the body must return nothing; keep state in SBUF or HBM")
 
 
 def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
+    current_core().require_api("nki.language.while_loop")
     condition = [init]
 
     def holds(_: int) -> bool:
