@@ -35,6 +35,12 @@ REPORTED_BY = {
     "T7": _KILN,
     "T8": "jinhuang12/vllm-neuron",
     "T9": "trnsci/trnsci",
+    "T13": _KILN,
+    "T14": "a report of compiler errors NCC_IBVF012 and NCC_IBVF013",
+    "T15": "a report of compiler error NCC_IBIR441",
+    "T16": _ENGINE,
+    "T17": _RELEASE_NOTES,
+    "T18": "TileArena's reference for NKI 0.7",
 }
 # What Python has already shown, by file, so that a second launch does not repeat it.
 _registries: dict[str, dict[Any, Any]] = defaultdict(dict)

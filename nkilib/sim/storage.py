@@ -27,7 +27,7 @@ class Storage:
         "base",
         "buffer",
         "complete",
-        "fill",
+        "dtype",
         "from_fraction",
         "groups",
         "history",
@@ -42,7 +42,7 @@ class Storage:
     def __init__(self, buffer: Buffer, dtype: str, scope: object = None) -> None:
         self.buffer = buffer
         self.scope = scope  # the dynamic loop iteration that made it, if any
-        self.fill = POISON_BYTE if dtype in INTEGERS else NAN_BYTE
+        self.dtype = dtype  # as allocated
         self._bytes: np.ndarray | None = None
         self.base = 0
         self.pitch = buffer.partition_bytes
@@ -71,7 +71,7 @@ class Storage:
                 self._bytes = _bit_patterns(self.argument).ravel().view(np.uint8)
             else:
                 self._bytes = np.empty(self.buffer.partitions * self.pitch, BITS[1])
-                self._bytes.fill(self.fill)
+                self._bytes.fill(POISON_BYTE if self.dtype in INTEGERS else NAN_BYTE)
         return self._bytes
 
     def write_back(self) -> None:

@@ -250,6 +250,11 @@ class NkiTensor(NKIObject):
         return self[(_EVERYTHING,) * self._dim(dim) + (index,)]
 
     def vector_select(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
+        if self.dtype != self._storage.dtype:
+            current_core().report("T17", "this is not supported after a change of dtype; use .ap()")
+        return self._pick_rows(dim, vector_offset)
+
+    def _pick_rows(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
         if dim != 0 or self._on_chip:
             raise violation("D4", "a vector of indices picks from dimension 0 of an HBM tensor")
         view = self._replace(0, 1, vector_offset.shape[:1], self.strides[:1])
@@ -394,7 +399,7 @@ class NkiTensor(NKIObject):
         elif scalar_offset is not None:
             raise violation("D4", "scalar_offset and vector_offset exclude each other")
         else:
-            picked = self.vector_select(indirect_dim, vector_offset)._indirection
+            picked = self._pick_rows(indirect_dim, vector_offset)._indirection
             assert picked is not None
             added = picked
         view._indirection = added._replace(stride=added.stride * old // new)

@@ -102,9 +102,17 @@ def swap(sent, **options):
     return received
 
 
+def published(*shape):
+    tensor = shared(*shape)
+    if nl.program_id() == 0:
+        nisa.dma_copy(tensor, tile(*shape))
+    nisa.core_barrier(tensor, (0, 1))
+    return tensor
+
+
 def overwrite_after_reads(sent_columns):
     """Both cores read two rows of a cache, and then core 0 overwrites the second by index."""
-    cache = nl.zeros((2, 8), "float32", nl.shared_hbm)
+    cache = published(2, 8)
     seen, index = nl.ndarray((1, 2, 8), "float32"), nl.ndarray((1, 1), "int32")
     for row in range(2):
         nisa.dma_copy(seen[:, row], cache[row : row + 1])
@@ -118,7 +126,7 @@ def overwrite_after_reads(sent_columns):
 
 
 def overwrite_after_barrier(waits):
-    cache = nl.zeros((1, 8), "float32", nl.shared_hbm)
+    cache = published(1, 8)
     load = nisa.dma_copy(tile(1, 8), cache)
     barrier = nisa.core_barrier(cache, (0, 1))
     if "read" in waits:
@@ -191,10 +199,17 @@ REPORTS = [
     Report("M8", "2 GB", lambda count: shared(count, 2**15), 2**15, 2**14, "trn1"),
     Report("T1", "DMA", lambda index: nisa.tensor_copy(t(), tile(128, 2, 8)[:16].select(1, index())), offset, int, "trn1"),
     Report("T2", "bias", lambda op: nisa.activation(t(), op, wide(), bias=wide(1)), nl.copy, nl.exp, "trn1"),
+    Report("T2", "bias", lambda bias: nisa.activation(t(), nl.copy, t(), bias), 1.0, None, "trn1"),
     Report("T5", "hang", gather_transposed, SKIP, nisa.oob_mode.error),
     Report("T7", "1 trips", lambda trips: loop(nothing, trips), 1, 2, "trn1"),
-    Report("T8", "4-byte", lambda at: nisa.memset(psum(1, 8, dtype="bfloat16")[:, at:], 0), 1, 2),
+    Report("T8", "4-byte", lambda at: nisa.tensor_copy(psum(1, 8, dtype="bfloat16")[:, at : at + 4], half(1, 4)), 1, 2),
     Report("T9", "trn1", lambda load: load(hbm(4, 8)), nl.load_transpose2d, nl.load, "trn1"),
+    Report("T13", "Vector", lambda unit: nisa.tensor_tensor(t(), wide(), wide(), nl.add, unit), E.gpsimd, E.vector, "trn1"),
+    Report("T14", "floats", lambda dtype: nisa.tensor_scalar_reduce(t(), t(dtype), nl.add, 1.0, nl.add, col()), "int32", "float32"),
+    Report("T15", "float32", lambda dtype: nisa.memset(psum(1, 8, dtype=dtype), 0), "bfloat16", "float32"),
+    Report("T16", "register", lambda index: nisa.tensor_copy(tile(16, 2, 8).select(1, index(0)), wide()), nisa.register_alloc, lambda value: wide(1, "uint32")[:1]),
+    Report("T17", "dtype", lambda dtype: hbm(4, 8).view(dtype).vector_select(0, col("int32")), "int32", "float32"),
+    Report("T18", "dma_copy", lambda buffer: nl.zeros((1, 8), "float32", buffer), nl.shared_hbm, nl.private_hbm),
 ]
 # fmt: on
 

@@ -65,7 +65,7 @@ def _scalar_reduction(
 
 
 def _check_bias(core: Core, operator: Operator, bias: Any) -> None:
-    if not isinstance(bias, Operand):
+    if not isinstance(bias, Operand) and operator.name != "copy":
         core.require_generation(3, "a constant bias (pass a (P, 1) tile)")
     risky = ("copy", "log", "reciprocal") if core.generation == 2 else ("reciprocal",)
     if operator.name in risky:

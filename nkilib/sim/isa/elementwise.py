@@ -11,6 +11,7 @@ from nkilib.sim.errors import strict_violation, violation
 from nkilib.sim.isa import checks
 from nkilib.sim.operand import Operand
 from nkilib.sim.operators import Operator
+from nkilib.sim.registers import VirtualRegister
 
 _ANY = constants.engine.unknown
 _SCALAR_ENGINE_PAIRS = (("multiply", "add"), ("multiply", None), ("add", None))
@@ -37,6 +38,8 @@ def tensor_copy(dst: Any, src: Any, engine: Any = _ANY, name: str | None = None)
     unit = checks.pick_engine(engine, ("vector", "scalar", "gpsimd"), "I16", result, source)
     if unit == "scalar":
         core.require_generation(3, "tensor_copy on the Scalar engine (use activation with nl.copy)")
+    if isinstance(result.index, VirtualRegister):
+        core.report("T16", "dst cannot take its offset from a register; use a uint32 SBUF tile")
     step = core.issue("tensor_copy", unit, (result,), (source,), None, name)
     if step.computes and unit == "scalar":
         result.store(source.load())
@@ -63,6 +66,8 @@ def memset(dst: Any, value: Any, engine: Any = _ANY, name: str | None = None) ->
     result = checks.tile(core, dst, "dst", "I18")
     unit = checks.pick_engine(engine, ("vector", "gpsimd"), "I18", result)
     bits = fill_bits(result, value, "I18")
+    if result.space == "psum" and result.dtype == "bfloat16":
+        core.report("T15", "a bfloat16 PSUM tile cannot be filled; use float32")
     step = core.issue("memset", unit, (result,), (), {"value": value}, name)
     if step.computes:
         result.bits()[...] = bits[0]
@@ -98,6 +103,9 @@ def tensor_tensor(
     elif operator.name == "power":
         allowed, integers = ("gpsimd",), False
     unit = checks.pick_engine(engine, allowed, "I6", *operands)
+    floats = left.dtype in dtypes.FLOATS and operator.name != "power"
+    if unit == "gpsimd" and core.generation == 2 and floats:
+        core.report("T13", "on trn1 GpSimd does not compile this for floats; use the Vector engine")
     step = core.issue("tensor_tensor", unit, (result,), (left, right), {"op": operator.name}, name)
     if not step.computes:
         return step

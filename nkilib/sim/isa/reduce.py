@@ -118,6 +118,10 @@ def tensor_scalar_reduce(
         raise violation("I7", "NKI 0.6 does not support reverse0 in tensor_scalar_reduce")
     reducer = _one_of(reduce_op, _ACCUMULATING, "reduce_op", "I7")
     reduction = Reduction(core, "vector", reduce_cmd, reducer, reduce_res, source, "I7")
+    if any(
+        tile is not None and tile.dtype in dtypes.INTEGERS for tile in (source, reduction.result)
+    ):
+        core.report("T14", "data and reduce_res must be floats; convert them")
     initial = _initial(core, reduction, reduce_init, source, "reduce_init")
     detail = {"op0": operator.name, "reduce_op": reducer.name, "reduce_cmd": reduction.command}
     writes, reads = reduction.writes(result), (source, operand, initial)

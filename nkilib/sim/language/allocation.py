@@ -82,6 +82,8 @@ def full(shape: Any, fill_value: Any, dtype: Any, buffer: Any = SBUF, name: str 
     if result._on_chip:
         isa.memset(result, fill_value)
         return result
+    if buffer is MemoryRegion.shared_hbm:
+        current_core().report("T18", "this fails for nl.shared_hbm; fill a tile and dma_copy it")
     rows = result.reshape((-1, result.shape[-1]))
     source = full((min(PARTITIONS, rows.shape[0]), rows.shape[1]), fill_value, dtype)
     if current_core().rank == 0 or buffer is MemoryRegion.private_hbm:
