@@ -27,7 +27,9 @@ REPORTED_BY = {
     "R14": "no kernel known to have run does this",
     "R17": "aws-neuron-sdk issue 1311 and trnsci/trnsci",
     "R18": _KILN,
+    "R15": f"{_RELEASE_NOTES} and aws-neuron/nki-samples",
     "I2": _RELEASE_NOTES,
+    "I21": "NKI's language guide",
     "M8": "aws-samples/sample-spectral-dns-on-aws-neuron",
     "T1": _KILN,
     "T2": "aws-neuron-sdk issue 1296, trnsci/trnsci and the manual",
@@ -35,6 +37,12 @@ REPORTED_BY = {
     "T7": _KILN,
     "T8": "jinhuang12/vllm-neuron",
     "T9": "trnsci/trnsci",
+    "T13": _KILN,
+    "T14": "a report of compiler errors NCC_IBVF012 and NCC_IBVF013",
+    "T15": "a report of compiler error NCC_IBIR441",
+    "T16": _ENGINE,
+    "T17": _RELEASE_NOTES,
+    "T18": "TileArena's reference for NKI 0.7",
 }
 # What Python has already shown, by file, so that a second launch does not repeat it.
 _registries: dict[str, dict[Any, Any]] = defaultdict(dict)

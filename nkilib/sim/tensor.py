@@ -141,7 +141,7 @@ class NkiTensor(NKIObject):
         # Kernels take the same slice again and again, and a view remembers its checks.
         if self._slices is None:
             self._slices = {}
-        elif view := self._slices.get(signature):
+        elif (view := self._slices.get(signature)) is not None:
             return view
         # They also slice every tile of one shape alike.
         slicing = (self.shape, self.strides, self._on_chip, signature)
@@ -236,10 +236,12 @@ class NkiTensor(NKIObject):
     def __iter__(self) -> NoReturn:
         raise violation("S1", f"{self} cannot be iterated or unpacked; index it in a range() loop")
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        from nkilib.sim.language.maths import _assign  # which is itself built on tensors
+    def __bool__(self) -> bool:
+        current_core().report("I21", f"Python cannot branch on {self}; test `!= None`, or select")
+        return True
 
-        _assign(self[key], value)
+    def __setitem__(self, key: Any, value: Any) -> None:
+        current_core().launch.assign(self[key], value)
 
     def slice(self, dim: int, start: int, end: int, step: int = 1) -> NkiTensor:
         return self[(_EVERYTHING,) * self._dim(dim) + (builtins.slice(start, end, step),)]
@@ -248,6 +250,11 @@ class NkiTensor(NKIObject):
         return self[(_EVERYTHING,) * self._dim(dim) + (index,)]
 
     def vector_select(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
+        if self.dtype != self._storage.dtype:
+            current_core().report("T17", "this is not supported after a change of dtype; use .ap()")
+        return self._pick_rows(dim, vector_offset)
+
+    def _pick_rows(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
         if dim != 0 or self._on_chip:
             raise violation("D4", "a vector of indices picks from dimension 0 of an HBM tensor")
         view = self._replace(0, 1, vector_offset.shape[:1], self.strides[:1])
@@ -392,7 +399,7 @@ class NkiTensor(NKIObject):
         elif scalar_offset is not None:
             raise violation("D4", "scalar_offset and vector_offset exclude each other")
         else:
-            picked = self.vector_select(indirect_dim, vector_offset)._indirection
+            picked = self._pick_rows(indirect_dim, vector_offset)._indirection
             assert picked is not None
             added = picked
         view._indirection = added._replace(stride=added.stride * old // new)

@@ -102,9 +102,17 @@ def swap(sent, **options):
     return received
 
 
+def published(*shape):
+    tensor = shared(*shape)
+    if nl.program_id() == 0:
+        nisa.dma_copy(tensor, tile(*shape))
+    nisa.core_barrier(tensor, (0, 1))
+    return tensor
+
+
 def overwrite_after_reads(sent_columns):
     """Both cores read two rows of a cache, and then core 0 overwrites the second by index."""
-    cache = nl.zeros((2, 8), "float32", nl.shared_hbm)
+    cache = published(2, 8)
     seen, index = nl.ndarray((1, 2, 8), "float32"), nl.ndarray((1, 1), "int32")
     for row in range(2):
         nisa.dma_copy(seen[:, row], cache[row : row + 1])
@@ -118,7 +126,7 @@ def overwrite_after_reads(sent_columns):
 
 
 def overwrite_after_barrier(waits):
-    cache = nl.zeros((1, 8), "float32", nl.shared_hbm)
+    cache = published(1, 8)
     load = nisa.dma_copy(tile(1, 8), cache)
     barrier = nisa.core_barrier(cache, (0, 1))
     if "read" in waits:
@@ -188,13 +196,22 @@ REPORTS = [
     Report("R14", "broadcast", lambda columns: nisa.select_reduce(t(), mask(columns), wide(), 0.0), 1, 8),
     Report("R17", "private_hbm", lambda buffer: nisa.dma_copy(nl.ndarray((16, 8), "float32", buffer), t()), nl.shared_hbm, nl.private_hbm, "trn1"),
     Report("R18", "16 x 32", lambda count: matmul(psum(count, 8), tile(16, count)), 32, 64, "trn1"),
+    Report("I21", "branch", lambda test: test(t()), bool, lambda tile: tile != None),  # noqa: E711
+    Report("R15", "nl.rand", lambda seed: seed(offset()), nl.random_seed, nisa.set_rng_seed),
     Report("M8", "2 GB", lambda count: shared(count, 2**15), 2**15, 2**14, "trn1"),
     Report("T1", "DMA", lambda index: nisa.tensor_copy(t(), tile(128, 2, 8)[:16].select(1, index())), offset, int, "trn1"),
     Report("T2", "bias", lambda op: nisa.activation(t(), op, wide(), bias=wide(1)), nl.copy, nl.exp, "trn1"),
+    Report("T2", "bias", lambda bias: nisa.activation(t(), nl.copy, t(), bias), 1.0, None, "trn1"),
     Report("T5", "hang", gather_transposed, SKIP, nisa.oob_mode.error),
     Report("T7", "1 trips", lambda trips: loop(nothing, trips), 1, 2, "trn1"),
-    Report("T8", "4-byte", lambda at: nisa.memset(psum(1, 8, dtype="bfloat16")[:, at:], 0), 1, 2),
+    Report("T8", "4-byte", lambda at: nisa.tensor_copy(psum(1, 8, dtype="bfloat16")[:, at : at + 4], half(1, 4)), 1, 2),
     Report("T9", "trn1", lambda load: load(hbm(4, 8)), nl.load_transpose2d, nl.load, "trn1"),
+    Report("T13", "Vector", lambda unit: nisa.tensor_tensor(t(), wide(), wide(), nl.add, unit), E.gpsimd, E.vector, "trn1"),
+    Report("T14", "floats", lambda dtype: nisa.tensor_scalar_reduce(t(), t(dtype), nl.add, 1.0, nl.add, col()), "int32", "float32"),
+    Report("T15", "float32", lambda dtype: nisa.memset(psum(1, 8, dtype=dtype), 0), "bfloat16", "float32"),
+    Report("T16", "register", lambda index: nisa.tensor_copy(tile(16, 2, 8).select(1, index(0)), wide()), nisa.register_alloc, lambda value: wide(1, "uint32")[:1]),
+    Report("T17", "dtype", lambda dtype: hbm(4, 8).view(dtype).vector_select(0, col("int32")), "int32", "float32"),
+    Report("T18", "dma_copy", lambda buffer: nl.zeros((1, 8), "float32", buffer), nl.shared_hbm, nl.private_hbm),
 ]
 # fmt: on
 
@@ -220,6 +237,42 @@ def test_a_report_is_an_error_or_a_warning_and_has_a_safe_form(report):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         launch(report, report.safe, strict=False)
+
+
+def square(dtype="float32"):
+    return tile(128, 128, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("says", "risky", "safe"),
+    [
+        ("exponent", lambda: nl.power(square(), 2.0), lambda: nl.power(square(), square())),
+        ("broadcast", lambda: nl.add(square(), tile(128, 1)), lambda: nl.add(square(), 1.0)),
+        ("transpose_x", lambda: nl.matmul(square(), square()), lambda: nl.matmul(square(), square(), True)),
+        ("bfloat16", lambda: nl.matmul(square("bfloat16"), square("bfloat16"), True), nothing),
+        ("bfloat16", lambda: nl.transpose(square("bfloat16")), lambda: nl.transpose(square())),
+        ("PSUM", lambda: nl.rsqrt(nl.transpose(square())), lambda: nl.rsqrt(square())),
+    ],
+)  # fmt: skip
+def test_the_languages_wrappers_warn_past_their_known_limits(says, risky, safe):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        run(lambda: nothing(safe()), target="trn1", strict=False)
+        with pytest.raises(SimulationWarning, match=f"{says}.*rule R15"):
+            run(lambda: nothing(risky()), target="trn1", strict=False)
+
+
+def test_nl_copy_is_stable_and_exact_from_nki_06(monkeypatch):
+    def kernel():
+        return output(nl.copy(tile(1, 1, dtype="int32", value=2**24 + 1)))
+
+    monkeypatch.setenv("NKILIB_NKI_VERSION", "0.6")
+    assert run(kernel).item() == 2**24 + 1
+    monkeypatch.setenv("NKILIB_NKI_VERSION", "0.5")
+    with pytest.warns(SimulationWarning, match="rounds integers"):
+        run(kernel, strict=False)
+    with pytest.raises(SimulationError, match="rule P8"):
+        run(kernel)
 
 
 def test_every_report_has_a_kernel():

@@ -76,6 +76,8 @@ def tensor_partition_reduce(
     checks.sized(result, 1, source.free, "dst", "I23")
     if operator.kind == "bitwise":
         checks.integers_only("I23", result, source)
+    if operator.name == "average":
+        core.require_api("nki.language.average")
     detail = {"op": operator.name}
     step = core.issue("tensor_partition_reduce", "gpsimd", (result,), (source,), detail, name)
     if step.computes and operator.kind == "bitwise":
@@ -108,12 +110,18 @@ def tensor_scalar_reduce(
     name: str | None = None,
 ) -> NkiInstruction:
     core = current_core()
+    given = {"reduce_res": reduce_res is not None, "reduce_res_negate": reduce_res_negate}
+    core.require_api("nki.isa.tensor_scalar_reduce", [name for name in given if given[name]])
     result, source = in_and_out(core, dst, data, "I7")
     operator, operand = scalar_stage(core, op0, operand0, source, "operand0", "I7")
     if reverse0:
         raise violation("I7", "NKI 0.6 does not support reverse0 in tensor_scalar_reduce")
     reducer = _one_of(reduce_op, _ACCUMULATING, "reduce_op", "I7")
     reduction = Reduction(core, "vector", reduce_cmd, reducer, reduce_res, source, "I7")
+    if any(
+        tile is not None and tile.dtype in dtypes.INTEGERS for tile in (source, reduction.result)
+    ):
+        core.report("T14", "data and reduce_res must be floats; convert them")
     initial = _initial(core, reduction, reduce_init, source, "reduce_init")
     detail = {"op0": operator.name, "reduce_op": reducer.name, "reduce_cmd": reduction.command}
     writes, reads = reduction.writes(result), (source, operand, initial)
