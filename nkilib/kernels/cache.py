@@ -12,9 +12,9 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.formats import inverse_of, matmul_dtype
-from nkilib.kernels.hardware import TILE, core_count, is_gen2, sbuf
+from nkilib.kernels.hardware import TILE, core_count, is_gen2
 from nkilib.kernels.lanes import apply, combine, ramp
-from nkilib.kernels.moves import converted, from_other_core, load_broadcast
+from nkilib.kernels.moves import from_other_core, load_broadcast
 
 
 @dataclass
@@ -33,8 +33,7 @@ class Cache(nl.NKIObject):
     is_packed: bool
     dtype: Any  # of the tiles that hold its elements: never e4m3fn before trn3 (rule R9)
     # SBUF fp32, the same in all 128 partitions. Kernels load them where they delay nothing.
-    priors: nl.NkiTensor  # [128, 1 or batch]
-    has_priors: bool = False
+    priors: Any = None  # [128, 1 or batch]
     lengths: Any = None  # [128, batch], from `seq_lens`
     k_scale: Any = None  # [128, 1]
     v_scale: Any = None
@@ -61,25 +60,21 @@ def describe_cache(
     return Cache(
         k_cache, v_cache, keys, values, block_tables, prior_tokens, seq_lens, (k_scale, v_scale),
         kv_heads, block_size, d_head, is_packed, matmul_dtype(v_cache.dtype),
-        sbuf((TILE, prior_tokens.shape[0]), nl.float32),
     )  # fmt: skip
 
 
 def load_priors(cache: Cache) -> None:
-    if not cache.has_priors:
-        loaded = load_broadcast(cache.prior_tokens, 0, cache.priors.shape[1], TILE)
-        nisa.tensor_copy(dst=cache.priors, src=loaded, engine=nisa.engine.vector)
-        cache.has_priors = True
+    if cache.priors == None:
+        cache.priors = load_broadcast(cache.prior_tokens, 0, cache.prior_tokens.shape[0])
         if cache.seq_lens != None:
-            loaded = load_broadcast(cache.seq_lens, 0, cache.seq_lens.shape[0], TILE)
-            cache.lengths = converted(loaded, nl.float32)
+            cache.lengths = load_broadcast(cache.seq_lens, 0, cache.seq_lens.shape[0])
 
 
 def load_scales(cache: Cache) -> None:
     if not cache.is_packed or cache.k_scale != None:
         return
-    cache.k_scale = load_broadcast(cache.scales[0], 0, 1, TILE)
-    cache.v_scale = load_broadcast(cache.scales[1], 0, 1, TILE)
+    cache.k_scale = load_broadcast(cache.scales[0], 0, 1)
+    cache.v_scale = load_broadcast(cache.scales[1], 0, 1)
     cache.k_inverse = inverse_of(cache.k_scale)
     cache.v_inverse = inverse_of(cache.v_scale)
 

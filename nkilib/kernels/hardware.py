@@ -39,6 +39,11 @@ def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
+def index_dtype() -> Any:
+    """The type of a gather's or scatter's indices that is known to have run on this chip."""
+    return nl.int32 if is_gen2() else nl.uint32
+
+
 def indexed_rows(count: int) -> int:
     """The partitions that a gather or scatter of `count` rows covers: 1 or sixteens (rule R12)."""
     return 1 if count == 1 else ceil_div(count, 16) * 16

@@ -88,10 +88,10 @@ def remainder(tile: nl.NkiTensor, quotients: nl.NkiTensor, divisor: int) -> nl.N
 
 
 def pick(choices: nl.NkiTensor, indices: nl.NkiTensor) -> nl.NkiTensor:
-    """result[p, i] = choices[p, indices[p, i]], with indices clamped to the row."""
+    """result[p, i] = choices[p, indices[p, i]] in fp32, with indices clamped to the row."""
     last = float(choices.shape[1] - 1)
     clamped = apply(indices, nl.maximum, 0.0, nl.minimum, last, nl.uint32)
-    result = sbuf(indices.shape, choices.dtype)
-    nisa.memset(dst=result, value=0, engine=nisa.engine.vector)  # rule R4
+    result = sbuf(indices.shape, nl.float32)
+    nisa.memset(dst=result, value=0.0, engine=nisa.engine.vector)  # rule R4
     nisa.nc_n_gather(dst=result, data=choices, indices=clamped)
     return result

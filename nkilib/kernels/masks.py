@@ -28,7 +28,7 @@ def column_numbers(width: int) -> Any:
     """What `make_mask` needs on trn1, for any mask up to this wide."""
     if not is_gen2():
         return None
-    doubled = sbuf((TILE, width), nl.int16)
+    doubled = sbuf((TILE, width), nl.float32)
     nisa.iota(dst=doubled, pattern=[[2, width]])
     return doubled
 

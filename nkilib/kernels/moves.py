@@ -38,10 +38,10 @@ def copy_rows(dst: nl.NkiTensor, src: nl.NkiTensor, flags: nl.NkiTensor) -> None
     nisa.tensor_copy_predicated(dst=dst, src=src, predicate=predicate)
 
 
-def load_broadcast(source: nl.NkiTensor, start: int, count: int, rows: int) -> nl.NkiTensor:
-    """Load `count` consecutive elements of a whole HBM tensor into each of `rows` partitions."""
-    tile = sbuf((rows, count), source.dtype)
-    nisa.dma_copy(dst=tile, src=source.ap([[0, rows], [1, count]], offset=start))
+def load_broadcast(source: nl.NkiTensor, start: int, count: int) -> nl.NkiTensor:
+    """Load `count` consecutive elements of a whole HBM tensor into every partition, as fp32."""
+    tile = sbuf((TILE, count), nl.float32)
+    nisa.dma_copy(dst=tile, src=source.ap([[0, TILE], [1, count]], offset=start))
     return tile
 
 

@@ -7,13 +7,12 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.cache import Cache, length_of
-from nkilib.kernels.hardware import TILE, ceil_div, sbuf
+from nkilib.kernels.hardware import TILE, ceil_div, index_dtype, sbuf
 from nkilib.kernels.lanes import apply, combine, ramp, remainder
 from nkilib.kernels.moves import converted
 from nkilib.kernels.tables import Places, Table, look_up_run
 
-# Added to a row to drop it: the cast to uint32 saturates, and DMA skips what is out of range.
-_OUT_OF_RANGE = 8589934592.0
+_FAR = 8589934592.0  # past any row
 # Tiles of tokens looked up together, which bounds the scratch space whatever the context.
 TILES_PER_LOOKUP = 32
 
@@ -22,8 +21,8 @@ TILES_PER_LOOKUP = 32
 class Slots(nl.NKIObject):
     """DMA indices for tiles of tokens, as [token, tile]. Dropped tokens are out of range."""
 
-    value_rows: nl.NkiTensor  # uint32
-    key_rows: nl.NkiTensor  # uint32
+    value_rows: nl.NkiTensor
+    key_rows: nl.NkiTensor
     is_odd: Any = None  # uint8, for packed keys: the token is the second of its pair
     is_even: Any = None  # uint8, for writing them
     follows_new: Any = None  # uint8: it is odd, and the first of its pair is a new token too
@@ -58,8 +57,10 @@ def rows_of(cache: Cache, places: Places) -> tuple[nl.NkiTensor, nl.NkiTensor, A
     return value_rows, key_rows, parity
 
 
-def _indices(rows: nl.NkiTensor, dropped: nl.NkiTensor) -> nl.NkiTensor:
-    return combine(dropped, nl.multiply, _OUT_OF_RANGE, nl.add, rows, nl.uint32)
+def _indices(plane: nl.NkiTensor, rows: nl.NkiTensor, dropped: nl.NkiTensor) -> nl.NkiTensor:
+    """A dropped token gets the row after the last, which the DMA skips."""
+    rows = combine(dropped, nl.multiply, _FAR, nl.add, rows)
+    return apply(rows, nl.minimum, float(plane.shape[0]), dtype=index_dtype())
 
 
 def slots_to_read(table: Table, first_tile: int, tiles: int, reach: int) -> Slots:
@@ -71,10 +72,10 @@ def slots_to_read(table: Table, first_tile: int, tiles: int, reach: int) -> Slot
         offsets, nl.less, -float(reach), nl.maximum, lacks_block(cache, places), nl.uint8
     )
     value_rows, key_rows, parity = rows_of(cache, places)
-    indices = _indices(value_rows, dropped)
+    indices = _indices(cache.values, value_rows, dropped)
     slots = Slots(indices, indices, is_dropped=dropped)
     if cache.is_packed:
-        slots.key_rows = _indices(key_rows, dropped)
+        slots.key_rows = _indices(cache.keys, key_rows, dropped)
         slots.is_odd = converted(parity, nl.uint8)
     return slots
 
@@ -86,7 +87,7 @@ def slots_to_write(
     lacks = lacks_block(cache, places)
     lacks = combine(offsets, nl.greater_equal, length, nl.maximum, lacks)
     value_rows, key_rows, parity = rows_of(cache, places)
-    indices = _indices(value_rows, _or_before(lacks, places.positions, first_kept))
+    indices = _indices(cache.values, value_rows, _or_before(lacks, places.positions, first_kept))
     if not cache.is_packed:
         return Slots(indices, indices)
     # A pair is written once: by its odd token, or by the even one if that ends the sequence.
@@ -101,7 +102,7 @@ def slots_to_write(
         )
     follows_new = combine(offsets, nl.greater, 0.0, nl.multiply, parity, nl.uint8)
     is_odd = converted(parity, nl.uint8)
-    return Slots(indices, _indices(key_rows, lacks), is_odd, is_even, follows_new)
+    return Slots(indices, _indices(cache.keys, key_rows, lacks), is_odd, is_even, follows_new)
 
 
 def _or_before(flags: nl.NkiTensor, positions: nl.NkiTensor, limit: Any) -> nl.NkiTensor:

@@ -7,7 +7,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.cache import Cache
-from nkilib.kernels.hardware import TILE, ceil_div, is_gen2, sbuf
+from nkilib.kernels.hardware import TILE, ceil_div, index_dtype, is_gen2, sbuf
 from nkilib.kernels.lanes import (
     QUOTIENT_SHORTFALL,
     apply,
@@ -41,7 +41,7 @@ class Table(nl.NKIObject):
     horizon: int  # the offset past which nothing is worth loading ahead
     start: int = 0  # the offsets that `entries` cover
     stop: int = 0
-    entries: Any = None  # SBUF [128, n] int32
+    entries: Any = None  # SBUF [128, n] fp32
     first: Any = None  # SBUF [128, 1] fp32: their first column; None if they are the whole row
 
 
@@ -60,7 +60,7 @@ def cover(table: Table, start: int, stop: int) -> None:
         ahead = min(ceil_div(table.horizon - start, cache.block_size) + 2, _ENTRIES_AHEAD)
         count = min(width, max(ceil_div(stop - start, cache.block_size), ahead) + spare)
     if count == width:
-        table.entries = load_broadcast(cache.tables, table.sequence * width, width, TILE)
+        table.entries = load_broadcast(cache.tables, table.sequence * width, width)
         table.first = None
         return
     table.start = start
@@ -74,7 +74,7 @@ def cover(table: Table, start: int, stop: int) -> None:
         scalar_offset=converted(table.first[:1, :], nl.int32),
         indirect_dim=1,
     )
-    table.entries = sbuf((TILE, count), nl.int32)
+    table.entries = sbuf((TILE, count), nl.float32)
     nisa.dma_copy(dst=table.entries, src=source)
 
 
@@ -105,7 +105,7 @@ def look_up_each(cache: Cache, sequences: nl.NkiTensor, positions: nl.NkiTensor)
     logical = quotient(positions, cache.block_size)
     inside = apply(logical, nl.maximum, 0.0, nl.minimum, float(width - 1))
     numbers = combine(sequences, nl.multiply, float(width), nl.add, inside)
-    numbers = apply(numbers, nl.minimum, float(cache.tables.size - 1), dtype=nl.uint32)
+    numbers = apply(numbers, nl.minimum, float(cache.tables.size - 1), dtype=index_dtype())
     blocks = sbuf(positions.shape, nl.int32)
     for column in range(positions.shape[1]):
         _gather_entries(cache, blocks[:, column : column + 1], numbers[:, column : column + 1])
@@ -130,7 +130,7 @@ def _excerpt_start(cache: Cache, count: int, origins: nl.NkiTensor) -> nl.NkiTen
 
 def load_whole_rows(cache: Cache, first: int, stop: int) -> Excerpts:
     width = cache.tables.shape[1]
-    entries = load_broadcast(cache.tables, first * width, (stop - first) * width, TILE)
+    entries = load_broadcast(cache.tables, first * width, (stop - first) * width)
     return Excerpts(cache, first, width, entries)
 
 
@@ -144,13 +144,13 @@ def load_excerpts(
     width = cache.tables.shape[1]
     rows = ramp(origins.shape[0], 1, first * width, width, 0)
     starts = _excerpt_start(cache, count, origins)
-    numbers = combine(rows, nl.minimum, (stop - 1.0) * width, nl.add, starts, nl.uint32)
+    numbers = combine(rows, nl.minimum, (stop - 1.0) * width, nl.add, starts, index_dtype())
     gathered = sbuf((origins.shape[0], count), nl.int32)
     _gather_entries(cache, gathered, numbers)
     # Only a load from HBM can repeat a row in every partition.
     scratch = nl.ndarray((stop - first, count), dtype=nl.int32, buffer=nl.private_hbm)
     nisa.dma_copy(dst=scratch, src=gathered[: stop - first, :])
-    return Excerpts(cache, first, count, load_broadcast(scratch, 0, scratch.size, TILE))
+    return Excerpts(cache, first, count, load_broadcast(scratch, 0, scratch.size))
 
 
 def look_up_excerpts(

@@ -7,7 +7,6 @@ import nki.language as nl
 
 from nkilib.kernels.arguments import expect, expect_rank
 from nkilib.kernels.formats import inverse_of, is_fp8, largest_code, multiplied_types, native_e4m3
-from nkilib.kernels.hardware import TILE
 from nkilib.kernels.linear.epilogue import Epilogue
 from nkilib.kernels.linear.operands import LAYOUTS, Inputs, Matrix
 from nkilib.kernels.linear.tiling import check_size
@@ -92,7 +91,7 @@ def linear(
     input_type, weight_type = multiplied_types(x.dtype, codes.dtype, input_scale != None)
     inputs = Inputs(_with_e4m3(x), input_type)
     if input_scale != None:
-        epilogue.input_scale = load_broadcast(input_scale, 0, 1, TILE)
+        epilogue.input_scale = load_broadcast(input_scale, 0, 1)
         if x.dtype in _FLOATS:
             inputs.inverse_scale = inverse_of(epilogue.input_scale)
     stored = _with_e4m3(output) if is_e4m3 else output
@@ -139,5 +138,5 @@ def _plan_output(epilogue: Epilogue, scale: Any, output_format: str, zero_point:
         assert zero_point == 0, f"zero_point is {zero_point}; it must be 0 for {output_format}"
         epilogue.limit = largest_code(dtype)
     epilogue.zero_point = float(zero_point)
-    epilogue.inverse_output_scale = inverse_of(load_broadcast(scale, 0, 1, TILE))
+    epilogue.inverse_output_scale = inverse_of(load_broadcast(scale, 0, 1))
     return dtype

@@ -14,7 +14,7 @@ from nkilib.kernels.cache import Cache
 from nkilib.kernels.decode.gather import Runs
 from nkilib.kernels.decode.plan import DecodePlan
 from nkilib.kernels.geometry import Geometry, Heads, prior_reach
-from nkilib.kernels.hardware import TILE, ceil_div, indexed_rows, is_gen2, sbuf
+from nkilib.kernels.hardware import TILE, ceil_div, index_dtype, indexed_rows, is_gen2, sbuf
 from nkilib.kernels.lanes import apply, combine, pick, quotient, ramp, remainder
 from nkilib.kernels.moves import repeat
 from nkilib.kernels.slots import slot_rows
@@ -128,7 +128,7 @@ def found_runs(cohorts: Cohorts, places: Places, priors: nl.NkiTensor) -> Runs:
     is_live = combine(
         places.blocks, nl.greater_equal, 0.0, nl.multiply, apply(stop, nl.greater, 0.0)
     )
-    rows = combine(slots, nl.multiply, 1.0 / cohorts.plan.run, nl.multiply, is_live, nl.uint32)
+    rows = combine(slots, nl.multiply, 1.0 / cohorts.plan.run, nl.multiply, is_live, index_dtype())
     return Runs(rows, combine(stop, nl.maximum, 0.0, nl.multiply, is_live), first)
 
 

@@ -31,7 +31,7 @@ _WORD_BYTES = 4
 class Runs(nl.NKIObject):
     """Where runs are, as SBUF [128 (run), columns]."""
 
-    rows: nl.NkiTensor  # uint32, among all runs of the cache; 0 stands in for one without a block
+    rows: nl.NkiTensor  # among all runs of the cache; 0 stands in for one without a block
     stop_live: nl.NkiTensor  # fp32: a query may see the run's tokens first_live:stop_live
     first_live: Any  # None if the window holds the whole table
 
@@ -150,9 +150,12 @@ def clean(group: Group, owners: nl.NkiTensor) -> None:
     live = apply(tokens, nl.less, stop, nl.multiply, 255.0, nl.uint8)
     if first != None:
         live = combine(tokens, nl.greater_equal, _column(group, first), nl.multiply, live, nl.uint8)
-    # An operand in PSUM doubles the Vector engine's rate.
-    masks = psum((group.count, live.shape[1] // _WORD_BYTES), nl.int32)
-    nisa.tensor_copy(dst=masks, src=live.view(nl.int32), engine=nisa.engine.vector)
+    masks = live.view(nl.int32)
+    if (
+        not is_gen2()
+    ):  # an operand in PSUM doubles the Vector engine's rate; trn1's port is too busy
+        masks = psum(masks.shape, nl.int32)
+        nisa.tensor_copy(dst=masks, src=live.view(nl.int32), engine=nisa.engine.vector)
     value_mask = masks[:, : group.run]
     key_mask = masks[:, group.run :] if group.cache.is_packed else value_mask
     words = group.raw_values.view(nl.int32).size // group.count

@@ -82,8 +82,10 @@ def publish_wide(work: Work, _: int) -> None:
     archive = sequence.history
     if work.tile.index == 0:
         nisa.memset(dst=archive.ones, value=1.0, engine=nisa.engine.vector)
+        ones = nl.ndarray(archive.ones.shape, dtype=nl.bfloat16, buffer=nl.private_hbm)
+        nisa.dma_copy(dst=ones, src=archive.ones)
         rows = archive.keys[TILE:].flatten_dims(1, 2)
-        nisa.dma_copy(dst=rows, src=repeat(archive.ones, 1, rows.shape[1]))
+        nisa.dma_copy(dst=rows, src=repeat(ones, 1, rows.shape[1]))
         if sequence.prior.count > 0:
             _store_prior(sequence, work.keys)
     values = _extended(work.values)

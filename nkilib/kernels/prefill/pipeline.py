@@ -107,7 +107,7 @@ def _read_prior(job: tuple[Work, Any], _: int) -> None:
     sinks = None
     if sink != None:
         first = sequence.span.sequence * sink.shape[1] + sequence.heads.first_q
-        sinks = load_broadcast(sink, first, sequence.heads.q_count, TILE)
+        sinks = load_broadcast(sink, first, sequence.heads.q_count)
     sequence.negated_sinks = negated_sinks(sinks, TILE, sequence.heads.q_count)
 
 
@@ -229,7 +229,6 @@ def _open_pass(ends: Ends, stream: list[Work]) -> list[Task]:
     opening = plan_opening(ends.source, tiles)
     last_loads = len(opening.loads) - len(opening.loads) // 4
     run(opening.loads[:1])
-    load_priors(ends.cache)
     for work in stream:
         _load_table(work, 0)
     run(opening.loads[1:last_loads])
@@ -246,6 +245,7 @@ def _open_pass(ends: Ends, stream: list[Work]) -> list[Task]:
 
 
 def run_pass(ends: Ends, plan: Pass) -> None:
+    load_priors(ends.cache)
     stream = _plan_work(ends, plan)
     second_tile = _open_pass(ends, between(stream, 0, OPENING_TILES))
     run(interleave(second_tile, _filler_tasks(ends, stream, -1)))
