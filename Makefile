@@ -7,6 +7,8 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 TEST_TORCH := torch==2.13.0
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 NEURON_INDEX ?= https://pip.repos.neuron.amazonaws.com
+# The extra whose packages install-sdk installs; by default, the one that nkilib doctor names.
+STACK ?=
 # AWS's nrtpy, which times kernels on the device, cannot share an environment with nki.
 NRTPY_VENV ?= .venv-nrtpy
 # Extra arguments for the target's command, as in: make test ARGS="-k window"
@@ -55,8 +57,9 @@ format: $(VENV)/.dev ## Reformat the source
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-install-sdk: ## Install NKI and AWS's compiler into the active environment
-	$(PYTHON) -m pip install --extra-index-url $(NEURON_INDEX) "nki>=0.6" "neuronx-cc>=2.27"
+install-sdk: ## Install NKI and AWS's compiler into the active environment; STACK=extra
+	set -f; packages=$$($(PYTHON) -m nkilib._stacks $(STACK)) && \
+	$(PYTHON) -m pip install --extra-index-url $(NEURON_INDEX) $$packages
 
 test-sdk: ## Run the cases on AWS's simulator, then compile every kernel (SDK, no device)
 	$(call prepare-sdk,sdk-simulator)

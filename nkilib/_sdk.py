@@ -1,26 +1,29 @@
 """Every call into the Neuron SDK, and every question about the machine.
 
-Written from AWS's manual for Neuron 2.32 (NKI 0.6) and tested against a fake, which proves the
+Written from AWS's manual for Neuron 2.31 to 2.33 and tested against a fake, which proves the
 plumbing only. Compiling and timing happen in child processes, which run this module: NKI reads
 ``NKI_ARTIFACTS_DIR`` once, at import, and ``nrtpy`` cannot share an environment with ``nki``.
 """
 
+import contextlib
 import functools
 import importlib
 import json
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from nkilib._files import write_file
 from nkilib._nki import sdk_installed
+from nkilib._nki_versions import NKI_05, release_number
 from nkilib._overlay import OUR_FOLDER
 from nkilib.errors import BackendError, ConfigError
 from nkilib.targets import CORES_VARIABLE, SIMULATOR_VARIABLE, TARGET_VARIABLE, Target, get_target
@@ -30,7 +33,8 @@ E4M3FN_FLAG = "--internal-hlo2tensorizer-options=--experimental-unsafe-fp8e4m3fn
 TORCH_DEVICES = ("xla", "neuron")  # torch-neuronx on torch-xla, and on its own back end
 SYSTEM_ROOT = Path("/")
 
-_OLDEST_NKI = (0, 6)
+_COMPILER = "neuronx-cc"
+_LAST_XLA_RELEASE = (2, 9)  # of torch-neuronx; later ones are native, for trn2 and later
 _LOG_LINES_SHOWN = 30
 
 
@@ -74,10 +78,10 @@ def _read(relative_path: str) -> str:
 def require_sdk() -> None:
     """Raise unless ``import nki`` gives AWS's NKI, in a version that can run our kernels."""
     version = versions()["nki"]
-    if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_NKI:
-        what = "PyPI's empty placeholder" if version.startswith("0.0.") else "too old"
+    if version and release_number(version) < NKI_05.number:
+        what = "PyPI's empty placeholder" if is_placeholder(version) else "too old"
         raise BackendError(
-            f"nki {version} is {what}; install 0.6 or later from AWS's package index"
+            f"nki {version} is {what}; install {NKI_05} or later from AWS's package index"
         )
     if sdk_installed():
         return
@@ -90,6 +94,23 @@ def require_sdk() -> None:
         f"the Neuron SDK is not installed for {sys.executable}; activate the SDK's environment, "
         "or install nki and neuronx-cc from AWS's package index"
     )
+
+
+def is_placeholder(version: str) -> bool:
+    """Whether this is the version of the empty package that holds an SDK name on PyPI."""
+    return version.startswith("0.0.")
+
+
+def compiler_path() -> str:
+    """Where ``neuronx-cc`` is, or raise. NKI starts it by name, so it must be on PATH."""
+    if path := shutil.which(_COMPILER):
+        return path
+    folder = os.path.dirname(sys.executable)
+    if shutil.which(_COMPILER, path=folder):
+        fix = f"activate the environment, or add {folder} to PATH"
+    else:
+        fix = "install it from AWS's package index"
+    raise BackendError(f"{_COMPILER} is not on PATH, so no kernel can be compiled; {fix}")
 
 
 def require_device() -> None:
@@ -117,6 +138,45 @@ def entry_point(function: Callable[..., Any], cores: int, simulated: bool) -> Ca
     return functools.partial(nki.simulate_kernel, kernel)
 
 
+def torch_neuronx_installed() -> bool:
+    """Whether there is one that goes with NKI 0.5 or later, and with this machine's chip."""
+    release, chip = release_number(versions()["torch-neuronx"] or "0"), device_target()
+    if chip is not None and chip.generation == 2:
+        return release == _LAST_XLA_RELEASE
+    return release >= _LAST_XLA_RELEASE
+
+
+def torch_device() -> Any:
+    """The Neuron device of the installed torch-neuronx."""
+    try:
+        importlib.import_module("torch_neuronx")
+        if release_number(versions()["torch-neuronx"] or "") > _LAST_XLA_RELEASE:
+            return importlib.import_module("torch").device("neuron")
+        return importlib.import_module("torch_xla").device()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BackendError(f"torch-neuronx gives no device: {error}") from error
+
+
+def run_pending_graph(device: Any) -> None:
+    """torch-xla is lazy: without this, reading each result would compile a graph of its own."""
+    if device.type == "xla":
+        importlib.import_module("torch_xla").sync()
+
+
+@contextlib.contextmanager
+def environment(name: str, value: str) -> Iterator[None]:
+    """Set one of the SDK's variables for the length of a call."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
+
+
 def for_chip(array: Any, target: Target) -> Any:
     """View an e4m3fn NumPy array as e4m3 for chips that have no other (rules F2 and F4)."""
     import ml_dtypes
@@ -135,14 +195,15 @@ def compile_kernel(
     executes, and the NEFF is kept when executing fails, as it does without a device.
     """
     require_sdk()
+    compiler_path()
     work = _new_job(folder, arguments, target)
-    environment = {
+    variables = {
         "NKI_ARTIFACTS_DIR": str(work / "artifacts"),
         TARGET_VARIABLE: target.sdk_name,
         CORES_VARIABLE: str(cores),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
     }
-    log = _run_child(sys.executable, work, environment, "compile", kernel, str(cores))
+    log = _run_child(sys.executable, work, variables, "compile", kernel, str(cores))
     neff = work / "artifacts" / "kernel.neff"
     if not neff.is_file() or neff.stat().st_size == 0:
         raise BackendError(f"{kernel} did not compile for {target.name}. {log}")
@@ -163,12 +224,12 @@ def time_neff(
     require_device()
     work = _new_job(neff.parent.parent, arguments, target)
     libraries = ["/opt/aws/neuron/lib", os.environ.get("LD_LIBRARY_PATH", "")]
-    environment = {
+    variables = {
         CORES_VARIABLE: str(cores),
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
         "PYTHONPATH": os.path.dirname(OUR_FOLDER),
     }
-    log = _run_child(python, work, environment, "time", str(neff), str(warmup), str(iterations))
+    log = _run_child(python, work, variables, "time", str(neff), str(warmup), str(iterations))
     if not (work / "times.json").is_file():
         raise BackendError(f"{neff} could not be timed with nrtpy. {log}")
     return json.loads((work / "times.json").read_text())
@@ -185,14 +246,14 @@ def _new_job(folder: Path, arguments: Mapping[str, Any], target: Target) -> Path
     return work
 
 
-def _run_child(python: str, work: Path, environment: dict[str, str], *words: str) -> str:
+def _run_child(python: str, work: Path, variables: dict[str, str], *words: str) -> str:
     """Run one job of this module in ``work``, and return the end of its log."""
     inherited = {name: value for name, value in os.environ.items() if name != SIMULATOR_VARIABLE}
     command = [os.path.abspath(python), "-m", "nkilib._sdk", *words]
     log = work / "log.txt"
     try:
         with log.open("w") as stream:
-            env = inherited | environment
+            env = inherited | variables
             subprocess.run(command, cwd=work, env=env, stdout=stream, stderr=stream, check=False)
     except OSError as error:
         raise ConfigError(f"cannot start the interpreter {python}: {error.strerror}") from error

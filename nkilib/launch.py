@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from nkilib import _sdk
+from nkilib import _host_launch, _sdk
 from nkilib._inplace import kernel_function, returned_parameters
 from nkilib.errors import BackendError, ConfigError
 from nkilib.targets import CORES_VARIABLE, SIMULATOR_VARIABLE, TARGET_VARIABLE, Target, get_target
@@ -47,7 +47,8 @@ class Launcher:
         if self.backend == "simulator":
             results = self._run_on_our_simulator(kernel, args, kwargs)
         else:
-            with _target_in_environment(self.target):
+            # The SDK reads the chip from the environment, and falls back to trn3 (rule G1).
+            with _sdk.environment(TARGET_VARIABLE, self.target.sdk_name):
                 results = self._run_on_sdk(function, args, kwargs)
         for callback in _observers.get():
             callback(Launch(self, kernel, args, kwargs))
@@ -75,7 +76,7 @@ class Launcher:
         from nkilib._arrays import is_array, is_torch, to_numpy, to_torch
 
         def to_sdk(value: Any) -> Any:
-            """Host tensors go as NumPy views, which need no framework; Neuron tensors as such."""
+            """Host tensors become NumPy views; Neuron tensors go as they are."""
             if not is_array(value):
                 return value
             if self.backend != "device":
@@ -84,11 +85,13 @@ class Launcher:
                 return _sdk.for_chip(to_numpy(value), self.target)
             return value.detach()
 
-        entry = _sdk.entry_point(function, self.cores, self.backend == "sdk-simulator")
         given = inspect.signature(function).bind(*args, **kwargs).arguments
         _check_one_device({name: value for name, value in given.items() if is_array(value)})
         sent = {name: to_sdk(value) for name, value in given.items()}
-        returned = entry(**sent)
+        if self.backend == "device" and not any(map(is_torch, sent.values())):
+            returned = _host_launch.run(function, sent, self.target, self.cores)
+        else:
+            returned = _sdk.entry_point(function, self.cores, self.backend != "device")(**sent)
 
         several = isinstance(returned, tuple | list)
         results = list(returned) if several else [returned]
@@ -192,6 +195,7 @@ def _runtime_cores(target: Target) -> int:
 
 def _device_launcher(target: Target | str | None, cores: int | None) -> Launcher:
     _sdk.require_device()
+    _sdk.compiler_path()
     if _simulator_switch():
         raise BackendError("NKI_SIMULATOR=1 makes the SDK simulate every call; unset it")
     present = _sdk.device_target()
@@ -210,20 +214,6 @@ def _device_launcher(target: Target | str | None, cores: int | None) -> Launcher
             f"{CORES_VARIABLE}={cores} before the process starts"
         )
     return launcher
-
-
-@contextlib.contextmanager
-def _target_in_environment(target: Target) -> Iterator[None]:
-    """The SDK reads the chip from the environment, and falls back to trn3 (rule G1)."""
-    before = os.environ.get(TARGET_VARIABLE)
-    os.environ[TARGET_VARIABLE] = target.sdk_name
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(TARGET_VARIABLE, None)
-        else:
-            os.environ[TARGET_VARIABLE] = before
 
 
 def _overwrite(argument: Any, result: Any, name: str) -> None:

@@ -44,6 +44,7 @@ TRN1 = Target("trn1", 2, 1, 192 * 1024, 180_216, 2.8, 272.0, 78.6)
 INF2 = replace(TRN1, name="inf2", throttled_tflops=56.85)
 TRN2 = Target("trn2", 3, 2, 224 * 1024, 212_984, 2.4, 368.0)
 TRN3 = Target("trn3", 4, 2, 256 * 1024, 245_752, 2.4, 528.0)
+TRN3PRE = replace(TRN3, name="trn3pre")  # trn3's first revision, a target of its own to the SDK
 
 _BY_NAME = {
     "trn1": TRN1,
@@ -52,6 +53,7 @@ _BY_NAME = {
     "trn2": TRN2,
     "gen3": TRN2,
     "trn3": TRN3,
+    "trn3pre": TRN3PRE,
     "gen4": TRN3,
 }
 

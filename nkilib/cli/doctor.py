@@ -9,8 +9,10 @@ import sys
 from collections.abc import Callable
 
 import nkilib
-from nkilib import _overlay, _sdk
+from nkilib import _host_launch, _overlay, _sdk
 from nkilib._inplace import kernel_function
+from nkilib._nki_versions import get_nki_version
+from nkilib._stacks import get_stack
 from nkilib.errors import BackendError
 from nkilib.launch import BACKENDS, Launcher, resolve
 
@@ -35,18 +37,30 @@ def run(args: argparse.Namespace) -> int:
         "Neuron SDK": _or_problem(_sdk_status),
         **{f"  {name}": found or "not installed" for name, found in _sdk.versions().items()},
         "  nkilib": ", ".join(nkilib.__path__[1:]) or "not installed",
+        "Compiler": _or_problem(_sdk.compiler_path),
+        "Extra for this machine": _or_problem(_stack),
+        "Checks follow": _or_problem(lambda: f"NKI {get_nki_version()}"),
         "Instance type": _sdk.instance_type() or "unknown",
         "Devices": ", ".join(_sdk.devices()) or "none",
         "Default back end": _or_problem(lambda: resolve().backend),
         "Target": _or_problem(lambda: _launcher().target.name),
         "Cores per launch": _or_problem(lambda: str(_launcher().cores)),
+        "Launches from the host": _or_problem(_host_launches),
         "Compiler flags": _or_problem(_compiler_flags),
         "swa_fused_cte": _or_problem(_kernel_owner),
     }
     width = max(map(len, rows))
     for label, value in rows.items():
         print(f"{label:<{width}}  {value}".replace("\n", "\n" + " " * (width + 2)))
+    if not args.require and _has_nki():  # no SDK is no fault, but an unusable one is
+        _sdk.require_sdk()
+        _sdk.compiler_path()
     return 0
+
+
+def _has_nki() -> bool:
+    version = _sdk.versions()["nki"]
+    return version is not None and not _sdk.is_placeholder(version)
 
 
 def _or_problem(describe: Callable[[], str]) -> str:
@@ -60,6 +74,17 @@ def _or_problem(describe: Callable[[], str]) -> str:
 def _sdk_status() -> str:
     _sdk.require_sdk()
     return "installed"
+
+
+def _stack() -> str:
+    stack = get_stack()
+    return f"{stack.extra} (Neuron {stack.nki.neuron}): {' '.join(stack.requirements)}"
+
+
+def _host_launches() -> str:
+    if _host_launch.compiles_once():
+        return "on a device, compiled once for each shape, through torch-neuronx"
+    return "on a device, compiled every time, without torch-neuronx"
 
 
 def _launcher() -> Launcher:

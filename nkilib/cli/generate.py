@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from nkilib._host_launch import require_compiling_once
 from nkilib.bench.tally import Tally
 from nkilib.cli import options
 from nkilib.errors import ConfigError
@@ -46,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
     launcher = resolve(args.backend, target=args.target, cores=args.cores)
+    if launcher.backend == "device":
+        require_compiling_once()
     # Imported late, so that --help is quick and needs no extra.
     from nkilib.integrations.hf import KVScales, loading, use_nki_attention, verification
 

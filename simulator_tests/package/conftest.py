@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nkilib import _sdk
+from nkilib import _host_launch, _sdk
 from simulator_tests.package.mock_sdk import ROOT, write_files
 
 FAKE_SDK = Path(__file__).parent / "fake_sdk"
@@ -40,6 +40,8 @@ def fake_nki(machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "nki", module)
     spec.loader.exec_module(module)
     monkeypatch.syspath_prepend(FAKE_SDK)
+    monkeypatch.setenv("PATH", str(FAKE_SDK / "bin"), prepend=os.pathsep)
+    monkeypatch.setattr(_host_launch, "_compiled", set())
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(FAKE_SDK), str(ROOT)]))
     _sdk.entry_point.cache_clear()
     yield module

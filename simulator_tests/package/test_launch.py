@@ -85,7 +85,7 @@ def test_nothing_falls_back_without_the_sdk(name, machine, no_sdk):
 
 @pytest.mark.parametrize(
     ("version", "message"),
-    [("0.0.1", "placeholder"), ("0.5.0+1234", "too old"), ("0.10.0", "`import nki` fails")],
+    [("0.0.1", "placeholder"), ("0.4.0+1234", "too old"), ("0.10.0", "`import nki` fails")],
 )
 def test_an_unusable_nki_is_named(version, message, no_sdk, monkeypatch):
     monkeypatch.setattr(_sdk, "versions", lambda: {"nki": version})
@@ -108,6 +108,14 @@ def test_the_device_must_exist_and_match(machine, fake_nki, monkeypatch):
         resolve("device", cores=1)
     monkeypatch.setenv(CORES, "1")
     assert resolve("device").cores == 1
+
+
+def test_trn3pre_is_simulated_as_trn3_and_named_to_the_sdk(machine, fake_nki, monkeypatch):
+    machine("trn3.48xlarge")
+    monkeypatch.setenv(TARGET_VARIABLE, "trn3pre")
+    assert resolve("simulator").target.generation == TRN3.generation
+    launch(exchange, *_arrays())
+    assert fake_nki.calls == [("device", "trn3pre", 2)]
 
 
 def test_default_target_and_cores(monkeypatch):

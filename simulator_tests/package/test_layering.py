@@ -14,7 +14,7 @@ LAYERS = [
     {"sim", "_nki"},
     {"kernels"},
     {"experimental", "_own_kernels"},
-    {"_sdk", "launch"},
+    {"_sdk", "_stacks", "_host_launch", "launch"},
     {"cache", "linear", "layers", "workload"},
     {"integrations", "bench", "check", "selftest", "cli", "__main__"},
 ]

@@ -15,6 +15,7 @@ from nkilib._inplace import kernel_function, returned_parameters
 from nkilib.cli.main import main
 from nkilib.errors import BackendError
 from nkilib.experimental import attention
+from nkilib.launch import resolve
 from nkilib.sim.run import trace_kernel
 from nkilib.targets import TRN2, get_target
 from simulator_tests.package.mock_sdk import ROOT, run
@@ -139,6 +140,34 @@ def test_doctor_describes_the_machine(machine, fake_nki, capsys):
     assert "Target trn2 Cores per launch 2" in report
     assert f"{_sdk.E4M3FN_FLAG} which is not in NEURON_CC_FLAGS" in report
     assert "swa_fused_cte ours" in report
+
+
+@pytest.mark.parametrize(
+    ("version", "compiler", "problem"),
+    [
+        ("0.5.0+1234", True, None),
+        ("0.4.0+1234", True, "nki 0.4.0+1234 is too old; install 0.5 or later"),
+        ("0.7.0", False, "neuronx-cc is not on PATH"),
+        ("0.0.1", False, None),  # PyPI's placeholder is no SDK
+    ],
+)
+def test_doctor_fails_on_an_unusable_sdk(version, compiler, problem, fake_nki, monkeypatch, capsys):
+    monkeypatch.setattr(_sdk, "versions", lambda: dict.fromkeys(_sdk.PACKAGES) | {"nki": version})
+    if not compiler:
+        monkeypatch.setenv("PATH", "")
+    assert main(["doctor"]) == (1 if problem else 0)
+    report, error = capsys.readouterr()
+    assert "Cores per launch" in report and (problem in error if problem else not error)
+    assert main(["doctor", "--require", "simulator"]) == 0
+
+
+def test_a_compiler_beside_the_interpreter_must_be_on_the_path(machine, fake_nki, monkeypatch):
+    machine("trn1.2xlarge")
+    folder = os.path.dirname(_sdk.compiler_path())
+    monkeypatch.setattr(sys, "executable", os.path.join(folder, "python"))
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(BackendError, match=f"activate the environment, or add {folder}"):
+        resolve("device")
 
 
 def test_doctor_reports_problems_without_failing(no_sdk, monkeypatch, capsys):
