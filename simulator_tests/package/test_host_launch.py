@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from nkilib import _sdk
-from nkilib._arrays import to_numpy, to_torch
+from nkilib._arrays import is_torch, to_numpy, to_torch
 from nkilib.cli.main import main
 from nkilib.errors import BackendError
-from nkilib.launch import launch
+from nkilib.launch import launch, observe
+from simulator_tests.integrations.test_hf_commands import folder  # noqa: F401  (a fixture)
 from simulator_tests.package.toy_kernels import exchange
 
 torch = pytest.importorskip("torch")
@@ -36,11 +37,11 @@ def xla(machine, fake_nki, monkeypatch):
     log, standalone = [], fake_nki.Kernel.__call__
 
     def call(kernel, **arguments):
-        def run(**tensors):
-            arrays = {name: to_numpy(tensor) for name, tensor in tensors.items()}
+        def run(**given):
+            arrays = {name: to_numpy(x) if is_torch(x) else x for name, x in given.items()}
             return tuple(map(to_torch, kernel._run("device", arrays)))
 
-        if isinstance(arguments["cache"], np.ndarray):
+        if not any(map(is_torch, arguments.values())):
             log.append("arrays")
             return standalone(kernel, **arguments)
         log.append(f"tensors {os.environ.get('NEURON_CC_FLAGS', '')}".strip())
@@ -123,6 +124,23 @@ def test_torch_neuronx_is_used_only_if_it_suits(
     _install_torch_neuronx(monkeypatch, version)
     launch(exchange, *_arrays())
     assert xla[0] == route
+
+
+def test_generate_compiles_once_for_each_kind_of_layer(xla, folder, capsys):  # noqa: F811
+    def generate(*flags):
+        assert main(["generate", str(folder), "w7 w8", "--max-new-tokens=5", *flags]) == 0
+        return capsys.readouterr().out
+
+    launches = []
+    with observe(launches.append):
+        text = generate("--backend=device")
+    signatures = {
+        (launched.kernel, *(getattr(value, "shape", value) for value in launched.kwargs.values()))
+        for launched in launches
+    }
+    # The prompt and a single token, for the sliding and the full layer.
+    assert len(signatures) == 4 and xla.count("tensors") == len(launches) == 10
+    assert text == generate("--target=trn2")
 
 
 def test_generate_refuses_to_compile_for_every_layer_and_token(xla, monkeypatch, capsys):
