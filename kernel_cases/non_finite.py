@@ -16,6 +16,8 @@ BF16 = CACHE_DTYPES["bf16"]
 EIGHT = Workload(batch=8, tokens=1, block_size=32, prior=(200, 3, 131, 64, 77, 250, 129, 40))
 VICTIM = 2
 
+expects_nan = pytest.mark.filterwarnings("ignore:the output has NaN")
+
 
 def _is_finite(output):
     """For each token, whether any of its output is finite."""
@@ -69,6 +71,7 @@ def _check_others_unharmed(run, workload, name, value, step=0):
         ("k_cache", np.nan, {"cache_dtype": "e4m3"}),
     ],
 )
+@expects_nan
 def test_one_bad_sequence_leaves_a_decode_batch_as_it_was(launcher, name, value, changes):
     def run(**arguments):
         return launcher(swa_fused_tkg, **arguments)
@@ -77,6 +80,7 @@ def test_one_bad_sequence_leaves_a_decode_batch_as_it_was(launcher, name, value,
 
 
 @pytest.mark.parametrize("q_heads", [4, 64])
+@expects_nan
 def test_a_bad_draft_token_spares_the_ones_before_it(launcher, q_heads):
     def run(**arguments):
         return launcher(swa_fused_tkg, **arguments)
@@ -86,6 +90,7 @@ def test_a_bad_draft_token_spares_the_ones_before_it(launcher, q_heads):
 
 
 @pytest.mark.parametrize(("window", "fused"), [(128, True), (0, True), (128, False)])
+@expects_nan
 def test_one_bad_sequence_leaves_a_prefill_batch_as_it_was(launcher, window, fused):
     def run(**arguments):
         return launcher(swa_fused_cte, **arguments) if fused else run_stages(launcher, **arguments)
@@ -106,6 +111,7 @@ def test_one_bad_sequence_leaves_a_prefill_batch_as_it_was(launcher, window, fus
         (verify_tkg, [1, 4, 2, 0, 3], 4, np.nan, {"cache_dtype": "e4m3"}),
     ],
 )
+@expects_nan
 def test_padding_may_hold_anything(launcher, verify, lengths, tokens, filler, changes):
     """The real tokens come out right, and they alone are stored."""
     arguments = build_arguments(Workload(batch=len(lengths), tokens=tokens, prior=77, **changes))
@@ -123,6 +129,7 @@ def test_padding_does_not_claim_a_recycled_block(launcher):
 
 
 @pytest.mark.parametrize(("dtype", "depth"), [(BF16, 256), (np.float16, 77), (np.float32, 130)])
+@expects_nan
 def test_one_bad_row_leaves_a_projection_as_it_was(launcher, dtype, depth):
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal((rows, depth)).astype(dtype) for rows in (20, 40))

@@ -1,6 +1,7 @@
 """The boundary of a launch: the caller's arrays become HBM tensors, and results arrays again."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
@@ -16,6 +17,7 @@ from nkilib.sim.errors import Source, strict_violation, violation
 from nkilib.sim.hbm import History
 from nkilib.sim.launch import Launch
 from nkilib.sim.operand import Operand
+from nkilib.sim.reports import SimulationWarning
 from nkilib.sim.storage import Storage
 from nkilib.sim.tensor import NkiTensor
 from nkilib.sim.trace import Buffer
@@ -118,7 +120,27 @@ class Arguments:
                 )
             if self._launch.compute:
                 storage.write_back()
+        if self._launch.compute:
+            self._explain_nan(returned[0])
         return result
+
+    def _explain_nan(self, returned: list[Storage]) -> None:
+        """Name the input that is the likely cause of NaN in a new output."""
+        outputs = [t for t in self._launch.shared_tensors.values() if t._storage in returned]
+        if not any(t.dtype in dtypes.FLOATS and np.isnan(_array_of(t)).any() for t in outputs):
+            return
+        for _, tensor in self._tensors.values():
+            # What a kernel updates, such as a cache, may hold anything where it is unused.
+            if tensor.dtype in dtypes.FLOATS and not tensor._storage.touched:
+                found = np.argwhere(~np.isfinite(_array_of(tensor)))
+                if len(found):
+                    message = (
+                        f"the output has NaN, and argument {tensor.name} is not finite at "
+                        f"{found[0].tolist()}; a matmul can spread that to other rows"
+                    )
+                    warning = SimulationWarning(f"{message} [rule S3]", "S3", self._source)
+                    warnings.warn_explicit(warning, None, *self._source)
+                    return
 
     def _check_no_shared_scratch(self, returned: list[Storage]) -> None:
         for storage, line in self._launch.allocated_at.items():
@@ -145,13 +167,20 @@ class Arguments:
                 return original
         if strict and not any(value is t for t in self._launch.shared_tensors.values()):
             raise strict_violation("O3", f"a view of {storage.label} is returned", self._source)
-        dtype = bool if value.dtype == "bool" else dtypes.NUMPY_TYPES[value.dtype]
         if not self._launch.compute:
-            return np.broadcast_to(np.zeros((), dtype), value.shape)
-        plain = value.view(f"uint{8 * dtypes.ITEMSIZE[value.dtype]}")
-        array = Operand(plain, plain.offset).bits().view(dtype)
+            return np.broadcast_to(np.zeros((), _numpy_type(value)), value.shape)
+        array = _array_of(value)
         from_torch = any(is_torch(original) for original, _ in self._tensors.values())
         return to_torch(array) if from_torch else array
+
+
+def _numpy_type(tensor: NkiTensor) -> Any:
+    return bool if tensor.dtype == "bool" else dtypes.NUMPY_TYPES[tensor.dtype]
+
+
+def _array_of(tensor: NkiTensor) -> np.ndarray:
+    plain = tensor.view(f"uint{8 * dtypes.ITEMSIZE[tensor.dtype]}")
+    return Operand(plain, plain.offset).bits().view(_numpy_type(tensor))
 
 
 def _same_view(a: NkiTensor, b: NkiTensor) -> bool:

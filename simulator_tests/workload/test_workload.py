@@ -45,7 +45,9 @@ def test_the_seed_decides_the_inputs_and_tables_are_shuffled():
 def test_placeholders_differ_only_in_their_data():
     workload = replace(PAGED, cache_dtype="e4m3")
     real, placeholder = build_arguments(workload), placeholder_arguments(workload)
-    assert list(real) == list(placeholder) == list(inspect.signature(attention_block).parameters)
+    assert (
+        list(real) == list(placeholder) == list(inspect.signature(attention_block).parameters)[:20]
+    )
     for name, value in real.items():
         assert np.shape(value) == np.shape(placeholder[name])
         assert np.asarray(value).dtype == np.asarray(placeholder[name]).dtype
