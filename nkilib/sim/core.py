@@ -120,10 +120,12 @@ class Core:
         reads: Sequence[Any],
         detail: dict[str, Any] | None = None,
         label: str | None = None,
+        ignored: Operand | None = None,
     ) -> NkiInstruction:
         """Check and record an instruction; the result says whether to do its arithmetic.
 
         `reads` may hold constants and None, which are passed over. `label` is its `name=`.
+        `ignored` is one of `reads` whose values cannot change the result.
         """
         source = kernel_line()
         read_accesses, write_accesses, indices = [], [], []
@@ -135,7 +137,7 @@ class Core:
                     storage.groups.note_read(operand.region)
                 elif storage.may_move:
                     may_move = True
-                if storage.from_fraction:
+                if storage.from_fraction and operand is not ignored:
                     from_fraction = name not in _LOOK_UPS
                 if not storage.complete or storage.history or storage.scope is not self.scope:
                     self._check_read(operand, source)
@@ -146,7 +148,7 @@ class Core:
                 read_accesses.append(operand._access)
         if may_move and len(read_accesses) > 1 and engine != "tensor" and engine != "dma":
             self._check_bases(read_accesses)
-        computes = self.launch.compute or self._worth_computing(writes, reads)
+        computes = self.launch.compute or self._worth_computing(writes, reads, ignored)
         for operand in writes:
             self._note_write(operand, source, engine, computes)
             if from_fraction != operand.storage.from_fraction:
@@ -201,14 +203,18 @@ class Core:
         aliased = storage.buffer.address is not None and not storage.touched
         return storage.skipped or (aliased and not self.launch.compute)
 
-    def _worth_computing(self, writes: Sequence[Operand], reads: Sequence[Any]) -> bool:
+    def _worth_computing(
+        self, writes: Sequence[Operand], reads: Sequence[Any], ignored: Operand | None
+    ) -> bool:
         for operand in writes:
             small = operand.partitions * operand.free <= SMALL_ELEMENTS
             if operand.dtype not in _INDEX_LIKE or operand.storage.argument is not None:
                 return False
             if not small and operand.dtype not in dtypes.INT32:
                 return False
-        return not any(isinstance(o, Operand) and self._is_unknown(o) for o in reads)
+        return not any(
+            isinstance(o, Operand) and o is not ignored and self._is_unknown(o) for o in reads
+        )
 
     def _check_scope(self, operand: Operand) -> None:
         if operand.storage.scope is not None:

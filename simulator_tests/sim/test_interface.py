@@ -179,6 +179,20 @@ def test_timing_only_mode_computes_a_bound_that_depends_on_bulk_data():
     assert (x == 1).all()
 
 
+@pytest.mark.parametrize(("factor", "runs"), [(0.0, 1), (1.0, 2)])
+def test_timing_only_mode_needs_no_value_for_an_integer_that_is_zeroed(factor, runs):
+    started = []
+
+    def kernel(x):
+        started.append(True)
+        bulk, index = nl.load(x), nl.ndarray((1, 1), "int32")
+        nisa.tensor_scalar(index, bulk.view("uint8")[:, :1], nl.multiply, factor)
+        nisa.dma_copy(bulk, x.vector_select(0, index))
+
+    trace_kernel(kernel, [np.zeros((1, 8), BF16)], {}, compute=False)
+    assert len(started) == runs
+
+
 def test_the_trace_names_the_engine_that_an_unknown_one_becomes():
     def kernel():
         floats, integers = tile(8, 64), tile(8, 8, dtype="int32")

@@ -191,7 +191,12 @@ def tensor_scalar(
             "reading PSUM, the Scalar engine refuses one constant beside one tile operand; "
             "pass two of a kind",
         )
-    step = core.issue("tensor_scalar", unit, (result,), (source, a, b), detail, name)
+    # Kernels zero an integer to wait for it (rule R6); timing-only mode then needs no value.
+    zeroes = (
+        a == 0 and source.dtype in dtypes.INTEGERS and first.name in ("multiply", "bitwise_and")
+    )
+    ignored = source if zeroes else None
+    step = core.issue("tensor_scalar", unit, (result,), (source, a, b), detail, name, ignored)
     checks.note_product(result, first, a)
     if second is not None:
         checks.note_product(result, second, b)
