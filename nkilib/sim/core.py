@@ -186,8 +186,8 @@ class Core:
         if len(tiles) > 1:
             self.report(
                 "R8",
-                "two SBUF inputs need the same base partition, but the compiler may put a tile "
-                f"of {min(tile.partitions for tile in tiles)} partitions anywhere; "
+                "two SBUF inputs need the same base partition, but the compiler may put a "
+                f"{min(tile.partitions for tile in tiles)}-partition tile anywhere; "
                 "allocate 128 and slice",
             )
 

@@ -14,8 +14,10 @@ def _exchange(source, state):
     previous = nl.ndarray(state.shape, state.dtype, buffer=nl.shared_hbm)
     count = state.shape[0] // nl.num_programs()
     rows = nl.ds(nl.program_id(0) * count, count)
-    old = nl.ndarray((count, state.shape[1]), state.dtype, buffer=nl.sbuf)
-    new = nl.ndarray((count, state.shape[1]), state.dtype, buffer=nl.sbuf)
+    lacks_e4m3fn = nisa.get_nc_version() < nisa.nc_version.gen4
+    dtype = nl.float8_e4m3 if lacks_e4m3fn and state.dtype == nl.float8_e4m3fn else state.dtype
+    old = nl.ndarray((count, state.shape[1]), dtype, buffer=nl.sbuf)
+    new = nl.ndarray((count, state.shape[1]), dtype, buffer=nl.sbuf)
     nisa.dma_copy(dst=old, src=state[rows, :])
     nisa.dma_copy(dst=new, src=source[rows, :])
     nisa.dma_copy(dst=previous[rows, :], src=old)

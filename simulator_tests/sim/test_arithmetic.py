@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from simulator_tests.sim.harness import BF16, compute, nisa, nl, normal, output, psum, run, tile
 
+pytestmark = pytest.mark.filterwarnings("ignore::nkilib.sim.SimulationWarning")
+
 A, B, COLUMN = normal(16, 12), normal(16, 12, seed=1), normal(16, 1)
 COMMAND = nisa.reduce_cmd
 FP32_MIN = np.finfo(np.float32).min
