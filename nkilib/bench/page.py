@@ -13,7 +13,7 @@ def _block(key: str) -> re.Pattern[str]:
 
 
 def require_markers(page: Path, keys: Iterable[str]) -> None:
-    text = page.read_text(encoding="utf-8")
+    text = page.read_text("utf-8", "surrogateescape")
     for key in keys:
         if not _block(key).search(text):
             raise ConfigError(
@@ -24,8 +24,8 @@ def require_markers(page: Path, keys: Iterable[str]) -> None:
 
 def refresh(page: Path, blocks: Mapping[str, str]) -> None:
     """Replace the named blocks, and leave the rest of the page as it is."""
-    text = page.read_text(encoding="utf-8")
+    text = page.read_text("utf-8", "surrogateescape")
     for key, block in blocks.items():
         literal = block.replace("\\", "\\\\")
         text = _block(key).sub(rf"\g<1>\n{literal}\n\n\g<2>", text)
-    write_file(page, text)
+    write_file(page, text.encode("utf-8", "surrogateescape"))  # other encodings' bytes stay

@@ -6,9 +6,11 @@ A sub-command is a module ``nkilib.cli.<name>`` with ``add_arguments(parser)`` a
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from nkilib import __version__
 from nkilib.errors import NkilibError
@@ -29,6 +31,9 @@ _TRACEBACK_VARIABLE = "NKILIB_TRACEBACK"
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one sub-command and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # for file names and text in other encodings
+            stream.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(words)
         sys.stdout.flush()
@@ -38,18 +43,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader left, as `| head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (NkilibError, AssertionError, OSError) as error:  # kernels refuse with `assert`
+    except (NkilibError, AssertionError, OSError, MemoryError) as error:  # kernels use `assert`
         if os.environ.get(_TRACEBACK_VARIABLE) == "1":
             raise
-        message = " ".join(str(error).split())
+        message = " ".join(_describe(error).split())
         fallback = f"{type(error).__name__}; set {_TRACEBACK_VARIABLE}=1 to see where"
         print(f"nkilib: error: {message or fallback}", file=sys.stderr)
         return 1
     return status
 
 
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return f"out of memory; use a smaller shape or model. {error}"
+    return str(error)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, without the usage above it."""
+        self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
+
+
 def _dispatch(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="nkilib", description="Fused NKI kernels for AWS Trainium and Inferentia."
     )
     parser.add_argument("--version", action="version", version=f"swa-fused-nki {__version__}")

@@ -12,6 +12,12 @@ from nkilib.targets import TARGET_VARIABLE
 from nkilib.workload import CACHE_DTYPES, UNSHARDED, Workload
 
 _INPUT_LIMIT_BYTES = 2**31  # as bf16; the float64 reference needs several times as much
+# Checked before anything is computed from the flags. The kernels state their own, lower limits.
+_LARGEST = {
+    **dict.fromkeys(("tokens", "hidden", "q_heads", "kv_heads", "d_head", "window"), 2**31 - 1),
+    "batch": 2**16,
+    "block_size": 2**20,
+}
 _MODEL_FIELDS = ("hidden", "d_head", "qkv_bias", "op_bias", "sink")  # the same on every rank
 
 _SHAPE_FLAGS = {
@@ -102,6 +108,9 @@ def model_layers(args: argparse.Namespace, base: Workload) -> list[Workload]:
 def workload_from(args: argparse.Namespace, base: Workload | None = None) -> Workload:
     """`base`, or the command's default, with the shape flags that were given."""
     given = {name: getattr(args, name) for name in _SHAPE_FLAGS if getattr(args, name) is not None}
+    for name, most in _LARGEST.items():
+        if given.get(name, 0) > most:
+            raise ConfigError(f"--{name.replace('_', '-')} is {given[name]}; the limit is {most}")
     w = replace(base or args.base_workload, **given)
     keys = min(max(w.priors), w.window) if w.window else max(w.priors)
     elements = w.hidden * w.qkv_columns + w.batch * (
@@ -112,7 +121,8 @@ def workload_from(args: argparse.Namespace, base: Workload | None = None) -> Wor
     if elements * 2 > _INPUT_LIMIT_BYTES:
         raise ConfigError(
             f"this shape has about {elements * 2 / 1e9:.1f} GB of tensors, and the command takes "
-            f"up to {_INPUT_LIMIT_BYTES / 1e9:.1f} GB; lower --tokens, --batch or --hidden"
+            f"up to {_INPUT_LIMIT_BYTES / 1e9:.1f} GB; lower --tokens, --batch, --prior, "
+            "--hidden, the heads or --block-size"
         )
     return w
 

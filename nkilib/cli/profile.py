@@ -4,7 +4,6 @@ import argparse
 import inspect
 import json
 import sys
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from nkilib._files import write_file
 from nkilib.cli import options
 from nkilib.errors import ConfigError
+from nkilib.launch import Launcher
 from nkilib.sim import install
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import Chip, get_chip, perfetto_trace, replay, report, timeline_svg
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         metavar="FILE.py:FUNCTION",
         help="a function that returns (kernel, args, kwargs); give kernel[2] for two cores "
-        "(default: swa_fused_cte at the shape below)",
+        "(default: the kernel that a layer would use for the shape below)",
     )
     parser.add_argument("--timing-only", action="store_true", help="skip the arithmetic")
     parser.add_argument(
@@ -62,33 +62,48 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--top is {args.top}; use 1 or more")
     if args.output.exists() and not args.output.is_dir():
         raise ConfigError(f"--output {args.output} is a file; name a directory")
-    target = options.simulator_from(args).target
-    title, call = _users_call(args) if args.launch else _fused_call(args)
-    print(title, flush=True)
-    chip = get_chip(target)
+    launcher = options.simulator_from(args)
+    title, trace = (_trace_users if args.launch else _trace_layer)(args, launcher)
+    chip = get_chip(launcher.target)
     for name, (derive, meaning) in _VARIANTS.items():
         if getattr(args, name):
             chip = derive(chip)
             print(f"Variant: {meaning}")
-    profile = replay(trace_kernel(*call, target=target, compute=not args.timing_only)[1], chip)
+    profile = replay(trace, chip)
     print(report(profile, engine=args.waits, top=args.top))
 
     args.output.mkdir(parents=True, exist_ok=True)
     trace_path, picture_path = args.output / "trace.json", args.output / "timeline.svg"
     write_file(trace_path, json.dumps(perfetto_trace(profile)))
-    write_file(picture_path, timeline_svg(profile, title.split("\n")[0]))
+    write_file(picture_path, timeline_svg(profile, title))
     print(f"\nWrote {picture_path} and {trace_path}, which https://ui.perfetto.dev opens.")
     return 0
 
 
-def _fused_call(args: argparse.Namespace) -> tuple[str, Call]:
+def _trace_layer(args: argparse.Namespace, launcher: Launcher) -> tuple[str, Any]:
     # Imported late, so that a user's own kernel is profiled without loading ours.
-    from nkilib._own_kernels import swa_fused_cte
+    from nkilib.cli.calls import layer_calls, some_sequences
 
     workload = options.workload_from(args)
-    arguments = (placeholder_arguments if args.timing_only else build_arguments)(workload)
-    kernel = swa_fused_cte[options.simulator_from(args).cores]
-    return f"swa_fused_cte\n{options.describe_workload(workload)}", (kernel, (), arguments)
+
+    def attempt(kernel: Any, rows: slice, compute: bool = False) -> Any:
+        build = build_arguments if compute else placeholder_arguments
+        call = (kernel[launcher.cores], (), build(some_sequences(workload, rows)))
+        return trace_kernel(*call, target=launcher.target, compute=compute)[1]
+
+    # Without arithmetic first, so that a refusal does not wait for the inputs.
+    kernel, rows, trace = next(layer_calls(workload, attempt))
+    title = f"{kernel.__name__}\n{options.describe_workload(workload)}"
+    if rows.stop < workload.batch:
+        title += f"\nA layer splits this batch. This is its first call, of {rows.stop} sequences."
+    print(title, flush=True)
+    return kernel.__name__, trace if args.timing_only else attempt(kernel, rows, compute=True)
+
+
+def _trace_users(args: argparse.Namespace, launcher: Launcher) -> tuple[str, Any]:
+    call = _users_call(args)
+    print(args.launch, flush=True)
+    return args.launch, trace_kernel(*call, target=launcher.target, compute=not args.timing_only)[1]
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -96,14 +111,18 @@ def _import_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.parent))  # so that it finds its neighbours, as a script does
     module = sys.modules[_USER_MODULE] = ModuleType(_USER_MODULE)
     module.__file__ = str(path)
-    SourceFileLoader(_USER_MODULE, str(path)).exec_module(module)
+    try:
+        code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        raise ConfigError(f"{path} is not Python source: {error}") from None
+    exec(code, vars(module))
     return module
 
 
-def _users_call(args: argparse.Namespace) -> tuple[str, Call]:
+def _users_call(args: argparse.Namespace) -> Call:
     if args.cores is not None or options.workload_from(args) != HEADLINE:
         raise ConfigError(
-            f"--cores and the shape flags describe swa_fused_cte; set them inside {args.launch}"
+            f"--cores and the shape flags describe our kernels; set them inside {args.launch}"
         )
     file, _, name = args.launch.rpartition(":")
     if not file or not name:
@@ -120,5 +139,5 @@ def _users_call(args: argparse.Namespace) -> tuple[str, Call]:
         raise ConfigError(expected) from None
     match function():
         case (kernel, [*positional], dict(keywords)) if callable(kernel):
-            return args.launch, (kernel, tuple(positional), keywords)
+            return kernel, tuple(positional), keywords
     raise ConfigError(expected)

@@ -1,15 +1,17 @@
-"""``nkilib run``: prefill a model's layer shard on the simulator, chunk by chunk, and judge it."""
+"""``nkilib run``: run a model's layer shard on the simulator, chunk by chunk, and judge it."""
 
 import argparse
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-from nkilib._own_kernels import swa_fused_cte
 from nkilib.cli import options
+from nkilib.cli.calls import arguments_of, layer_calls, some_sequences
 from nkilib.errors import ConfigError
 from nkilib.launch import Launcher
+from nkilib.layers.buckets import MAX_TOKENS
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import replay
 from nkilib.workload import (
@@ -20,19 +22,27 @@ from nkilib.workload import (
     Workload,
     build_arguments,
     chunk_arguments,
+    placeholder_arguments,
     roofline,
 )
 
 _DEFAULT = replace(HEADLINE, tokens=2048, prior=0)
 
 
+class _Call(NamedTuple):
+    chunk: int
+    kernel: Any
+    part: Workload
+    rows: slice  # of the batch
+    start: int  # among the new tokens
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chunks",
         type=int,
-        default=2,
         metavar="N",
-        help="calls to split the tokens over (default: 2)",
+        help="calls to split the tokens over (default: 2, or 1 for a decode step)",
     )
     options.add_config_options(parser)
     options.add_chip_options(parser)
@@ -42,13 +52,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     chip, layers = options.simulator_from(args), options.model_layers(args, _DEFAULT)
     workloads = list(dict.fromkeys(options.workload_from(args, layer) for layer in layers))
-    if not 1 <= args.chunks <= workloads[0].tokens:
-        raise ConfigError(f"--chunks is {args.chunks}; use 1 to {workloads[0].tokens} (--tokens)")
-    print(f"swa_fused_cte on the simulator: {options.describe_chip(chip)}")
+    tokens = workloads[0].tokens
+    chunks = (2 if tokens > MAX_TOKENS else 1) if args.chunks is None else args.chunks
+    if not 1 <= chunks <= tokens:
+        raise ConfigError(f"--chunks is {chunks}; use 1 to {tokens} (--tokens)")
+    plans = {workload: _plan(chip, workload, chunks) for workload in workloads}
+    kernels = sorted({call.kernel.__name__ for calls in plans.values() for call in calls})
+    print(f"{' and '.join(kernels)} on the simulator: {options.describe_chip(chip)}")
     verdicts: list[Verdict] = []
     for index, workload in enumerate(workloads):
         print("\n" * (index > 0) + options.describe_workload(workload), flush=True)
-        verdicts += _run_layer(chip, workload, args.chunks)
+        verdicts += _run_layer(chip, workload, plans[workload])
 
     if any(verdict.problems for verdict in verdicts):
         print("\nFAILED: the results differ from the float64 reference.")
@@ -60,20 +74,37 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _run_layer(chip: Launcher, workload: Workload, chunks: int) -> Iterator[Verdict]:
-    arguments = build_arguments(workload)
+def _plan(chip: Launcher, workload: Workload, chunks: int) -> list[_Call]:
+    """Trace without arithmetic, so that a refusal comes before the inputs and the reference."""
+    calls = []
     edges = [workload.tokens * index // chunks for index in range(chunks + 1)]
     for number, (start, stop) in enumerate(pairwise(edges), 1):
         priors = tuple(prior + start for prior in workload.priors)
-        cached = ", ".join(map(str, priors))
-        print(f"\nChunk {number}: {stop - start} new tokens after {cached} cached", flush=True)
         chunk = replace(workload, tokens=stop - start, prior=priors)
-        yield _run_chunk(chip, chunk, chunk_arguments(arguments, start, stop))
+        for kernel, rows, _ in layer_calls(chunk, partial(_dry_run, chip, chunk)):
+            calls.append(_Call(number, kernel, some_sequences(chunk, rows), rows, start))
+    return calls
 
 
-def _run_chunk(chip: Launcher, chunk: Workload, arguments: dict[str, Any]) -> Verdict:
+def _dry_run(chip: Launcher, chunk: Workload, kernel: Any, rows: slice) -> None:
+    arguments = placeholder_arguments(some_sequences(chunk, rows))
+    trace_kernel(kernel[chip.cores], (), arguments, target=chip.target, compute=False)
+
+
+def _run_layer(chip: Launcher, workload: Workload, calls: list[_Call]) -> Iterator[Verdict]:
+    arguments = build_arguments(workload)
+    for number, kernel, part, rows, start in calls:
+        cached = ", ".join(map(str, part.priors if len(set(part.priors)) > 1 else part.priors[:1]))
+        which = f", sequences {rows.start} to {rows.stop - 1}" * (part.batch < workload.batch)
+        print(f"\nChunk {number}{which}: {part.tokens} new tokens after {cached} cached")
+        print(f"  kernel               {kernel.__name__}", flush=True)
+        given = chunk_arguments(arguments_of(arguments, rows), start, start + part.tokens)
+        yield _run_chunk(chip, kernel, part, given)
+
+
+def _run_chunk(chip: Launcher, kernel: Any, chunk: Workload, arguments: dict[str, Any]) -> Verdict:
     expected = Expected(arguments, chip.target)
-    results, trace = trace_kernel(swa_fused_cte[chip.cores], (), arguments, target=chip.target)
+    results, trace = trace_kernel(kernel[chip.cores], (), arguments, target=chip.target)
     verdict, profile = expected.judge(results), replay(trace)
     bound_us = roofline(chunk, chip.target, chip.cores).time_us
     loads = (f"{name} {us / profile.time_us:.0%}" for name, us in profile.engine_busy_us.items())

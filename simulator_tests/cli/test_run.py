@@ -33,6 +33,32 @@ def test_prints_the_error_time_and_loads_of_two_chunks(capsys, flags, chip, seco
     assert len(re.findall(r"tensor \d+%, vector \d+%, scalar \d+%, gpsimd \d+%, dma", text)) == 2
 
 
+@pytest.mark.parametrize(
+    ("flags", "kernels"),
+    [
+        (["--tokens", "1"], ["tkg"]),
+        (["--tokens", "17"], ["tkg", "cte"]),
+        (["--tokens", "8", "--batch", "17", "--prior", ",".join(map(str, range(17)))], ["tkg"] * 2),
+    ],
+)
+def test_each_call_takes_the_kernel_that_a_layer_would(capsys, flags, kernels):
+    assert main([*SMALL, *flags]) == 0
+    assert re.findall(r"kernel +swa_fused_(\w+)", capsys.readouterr().out) == kernels
+
+
+def test_a_refusal_comes_before_the_inputs_are_made(capsys, monkeypatch):
+    monkeypatch.setattr(run, "build_arguments", None)
+    assert main([*SMALL, "--block-size", "48"]) == 1
+    assert "block_size is 48" in capsys.readouterr().err
+
+
+def test_a_flag_that_is_no_number_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "--batch", "2e8"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--batch" in line
+
+
 def test_a_wrong_result_fails_the_command(capsys, monkeypatch):
     trace_kernel = run.trace_kernel
 
@@ -56,6 +82,9 @@ def test_a_wrong_result_fails_the_command(capsys, monkeypatch):
         (["--prior", "1,2"], "prior is (1, 2)"),
         (["--prior", str(2**31)], "prior is"),
         (["--tokens", str(10**9)], "GB"),
+        (["--batch", str(2 * 10**8)], "--batch is 200000000; the limit"),
+        (["--block-size", "8000000"], "--block-size is 8000000; the limit"),
+        *(([flag, str(10**23)], f"{flag} is") for flag in ("--batch", "--window", "--q-heads")),
         (["--d-head", "7"], "d_head"),
     ],
 )

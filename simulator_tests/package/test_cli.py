@@ -36,7 +36,7 @@ def test_exit_status_is_the_commands(command):
     [
         (ConfigError("window is -1;\n  use 0 or more"), "window is -1; use 0 or more"),
         (AssertionError("d_head is 48"), "d_head is 48"),
-        (FileNotFoundError(2, "No such file", "a.json"), "[Errno 2] No such file: 'a.json'"),
+        (FileNotFoundError(2, "No such file", "a.json"), "a.json: No such file"),
         (AssertionError(), "AssertionError; set NKILIB_TRACEBACK=1 to see where"),
     ],
 )

@@ -134,6 +134,25 @@ def test_bad_input_gets_a_message_and_writes_nothing(nkilib_profile, tmp_path, w
     assert not (tmp_path / "nkilib-profile").exists()
 
 
+def test_a_kernel_file_may_have_a_latin_1_name(nkilib_profile, tmp_path):
+    (tmp_path / "mine.py").rename(tmp_path / "caf\udce9.py")
+    status, out, _ = nkilib_profile("caf\udce9.py:launch")
+    assert status == 0 and "caf\\udce9.py:10" in out
+    assert (
+        ElementTree.parse(tmp_path / "nkilib-profile" / "timeline.svg")
+        .getroot()
+        .tag.endswith("svg")
+    )
+
+
+def test_a_decode_step_is_profiled_on_the_decode_kernel(nkilib_profile):
+    shape = ["--tokens", "8", "--batch", "20", "--hidden", "128", "--timing-only"]
+    status, out, _ = nkilib_profile(*shape)
+    assert (
+        status == 0 and out.startswith("swa_fused_tkg\n") and "first call, of 16 sequences" in out
+    )
+
+
 def test_the_command_profiles_the_fused_kernel_alike_with_and_without_arithmetic(nkilib_profile):
     shape = ["--target", "trn2", "--tokens", "256", "--hidden", "128", "--q-heads", "4"]
     status, out, _ = nkilib_profile(*shape)
