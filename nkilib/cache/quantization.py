@@ -59,6 +59,8 @@ def resolve_codings(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: s
 
 
 def positive_scale(field: str, scale: Any, layer: int | None = None) -> float:
+    if getattr(scale, "ndim", None) == 0:  # as a checkpoint holds one
+        scale = scale.item()
     is_number = isinstance(scale, Real) and not isinstance(scale, bool)
     if not is_number or not _SMALLEST_SCALE <= float(scale) <= 1 / _SMALLEST_SCALE:
         raise SpecError(field, f"is {scale!r}; it must be a number > 0, in float32's range", layer)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
+from nkilib._files import require_writable
 from nkilib.cli import options
 from nkilib.errors import ConfigError
 from nkilib.integrations._files import read_text
@@ -36,10 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.max_tokens < _FEWEST_TOKENS:
-        raise ConfigError(f"--max-tokens is {args.max_tokens}; use {_FEWEST_TOKENS} or more")
+    if not _FEWEST_TOKENS <= args.max_tokens < 2**31:
+        raise ConfigError(f"--max-tokens is {args.max_tokens}; use {_FEWEST_TOKENS} to {2**31 - 1}")
+    if not 1e-6 <= args.headroom <= 1e6:
+        raise ConfigError(f"--headroom is {args.headroom}; use 1e-6 to 1e6, such as 2")
     if args.output.is_dir() or not args.output.parent.is_dir():
         raise ConfigError(f"cannot write {args.output}; give --output a file in an existing folder")
+    require_writable(args.output)
     text = read_text(args.text, "a text file") if args.text else None
     # Imported late, so that --help is quick and needs no extra.
     from nkilib.integrations.hf import calibration, loading
@@ -51,17 +55,23 @@ def run(args: argparse.Namespace) -> int:
     if len(ids) < _FEWEST_TOKENS:
         raise ConfigError(f"the text has {len(ids)} tokens; give --text {_FEWEST_TOKENS} or more")
     model = loading.load_model(args.model, args.dtype)
+    loading.check_vocabulary(model, ids)
 
     # The tokens that set the scales could not show that they are too small.
     seen, unseen = ids[: len(ids) * 3 // 4], ids[len(ids) * 3 // 4 :]
-    scales = calibration.calibrate(model, seen, headroom=args.headroom)
+    scales = calibration.fit_scales(model, seen, args.headroom)
     shares = calibration.clipped_shares(model, unseen, scales)
+    errors = calibration.attention_errors(model, unseen, scales)
     scales.save(args.output)
 
     print(f"Scales from {len(seen)} tokens; clipping counted on the next {len(unseen)}")
-    print("layer     k_scale     v_scale  K clipped  V clipped")
+    print("layer     k_scale     v_scale  K clipped  V clipped  attention error")
     for layer, (k, v, clipped) in enumerate(zip(scales.k, scales.v, shares, strict=True)):
-        print(f"{layer:5}  {k:10.4g}  {v:10.4g}  {clipped[0]:9.4%}  {clipped[1]:9.4%}")
+        print(
+            f"{layer:5}  {k:10.4g}  {v:10.4g}  {clipped[0]:9.4%}  {clipped[1]:9.4%}  "
+            f"{errors[layer]:15.1%}"
+        )
     k_share, v_share = map(fmean, zip(*shares, strict=True))
     print(f"Wrote {args.output}. In all, {k_share:.4%} of K and {v_share:.4%} of V clip.")
+    calibration.warn_of_errors(errors)
     return 0

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import math
 import sys
 import time
 from pathlib import Path
@@ -56,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     config, tokenizer = loading.load_config(args.model), loading.load_tokenizer(args.model)
     prompt = _prompt_ids(args, tokenizer, config.max_positions)
     model = loading.load_model(args.model, args.dtype)
+    loading.check_vocabulary(model, prompt)
     nki = use_nki_attention(model, args.kv_dtype, scales=scales, backend=launcher)
 
     recording = verification.Recording(model)
@@ -74,8 +74,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_flags(args: argparse.Namespace) -> None:
     if args.max_new_tokens < 1:
         raise ConfigError(f"--max-new-tokens is {args.max_new_tokens}; use 1 or more")
-    if not 0 <= args.temperature < math.inf:
-        raise ConfigError(f"--temperature is {args.temperature}; use 0 or a positive number")
+    if args.temperature and not 1e-30 <= args.temperature <= 1e30:  # logits are divided in float32
+        raise ConfigError(f"--temperature is {args.temperature}; use 0 (greedy), or 1e-30 to 1e30")
     if not 0 <= args.seed < 2**32:
         raise ConfigError(f"--seed is {args.seed}; use 0 to {2**32 - 1}")
     if args.scales and args.kv_dtype == "bfloat16":
@@ -91,7 +91,12 @@ def _prompt_ids(args: argparse.Namespace, tokenizer: Any, limit: int) -> list[in
     is_chat = bool(tokenizer.chat_template) and not args.raw
     if is_chat:
         turns = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        try:
+            text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ConfigError(
+                f"the chat template of {args.model} fails ({error}); mend it, or pass --raw"
+            ) from error
     ids = tokenizer(text, add_special_tokens=not is_chat, verbose=False).input_ids
     if not ids:
         raise ConfigError(f"the tokenizer of {args.model} gives no tokens; download it again")

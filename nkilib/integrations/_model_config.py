@@ -33,6 +33,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 32768,
     },
 }
+_FAMILIES["ministral"] = _FAMILIES["mistral"]  # what transformers makes of one with layer_types
 _SUPPORTED = f"use a model of type {', '.join(_FAMILIES)}"
 
 # Settings that change the attention in a way that the kernels do not compute.
@@ -150,9 +151,6 @@ def _windows(family: str, fields: Mapping[str, Any]) -> tuple[int, ...]:
             raise ConfigError(f"layer_types has {kind!r}; the kernels take {_FULL} and {_SLIDING}")
     if _SLIDING in kinds and not window:
         raise ConfigError(f"layer_types has {_SLIDING}, but sliding_window is null; set it")
-    if family == "mistral" and window and _FULL in kinds:
-        # Whether the list counts depends on the class that transformers picks for the file.
-        raise ConfigError(f"layer_types has {_FULL}, which Mistral's attention ignores; remove it")
     return tuple(window if kind == _SLIDING else 0 for kind in kinds)
 
 

@@ -53,6 +53,8 @@ class AttentionLayer:
     ) -> None:
         if not isinstance(weights, AttentionWeights):
             raise SpecError("weights", f"is a {type(weights).__name__}; pass AttentionWeights")
+        if scale is not None and getattr(scale, "ndim", None) == 0:
+            scale = float(scale)
         if scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < math.inf):
             raise SpecError("scale", f"is {scale!r}; it must be a positive number, or None")
         if not isinstance(buckets, Buckets | None):

@@ -88,12 +88,14 @@ def test_the_tally_is_the_sum_of_every_launchs_modelled_time(monkeypatch):
 def test_calibrate_writes_scales_that_generate_takes(capsys, folder, tmp_path):
     text, file = tmp_path / "text.txt", tmp_path / "scales.json"
     text.write_text(words(tokens(200).tolist()))
-    clipped = []
+    clipped, errors = [], []
     for headroom in (0.25, 2):
         flags = ("--text", text, "--output", file, "--headroom", headroom)
         status, out, _ = run(capsys, "calibrate", folder, *flags)
         assert status == 0 and "from 150 tokens; clipping counted on the next 50" in out
         clipped.append(float(re.search(r"In all, ([\d.]+)% of K", out)[1]))
+        errors.append(float(out.splitlines()[2].split()[-1].rstrip("%")))
+    assert errors[0] > 15 > errors[1] > 1
     assert clipped[0] > 10 and clipped[1] == 0
     flags = ("--kv-dtype", "float8_e4m3", "--scales", file, "--max-new-tokens", 2, "--verify")
     with observe((launches := []).append):
@@ -111,6 +113,11 @@ def test_calibrate_writes_scales_that_generate_takes(capsys, folder, tmp_path):
         (["generate", "{}", "\udcff"], "UTF-8"),
         (["generate", "{}", "w3", "--max-new-tokens", "0"], "--max-new-tokens is 0"),
         (["generate", "{}", "w3", "--temperature", "nan"], "--temperature is nan"),
+        (["generate", "{}", "w3", "--temperature", "1e-50"], "--temperature is 1e-50"),
+        (["generate", "{}", "w3", "--temperature", "1e300"], "--temperature is 1e+300"),
+        (["generate", "", "w3"], "name is empty"),
+        (["calibrate", "{}", "--max-tokens", str(10**23)], "--max-tokens is"),
+        (["calibrate", "{}", "--headroom", "1e300"], "--headroom is"),
         (["generate", "{}", "w3", "--scales", "x"], "add --kv-dtype"),
         (["calibrate", "{}", "--text", "{}/none"], "cannot read"),
         (["calibrate", "{}", "--output", "{}/none/x"], "existing folder"),
@@ -130,6 +137,11 @@ def test_a_mistake_is_one_line(capsys, folder, command, message):
         ("model.safetensors", lambda data: data[:1000], "cannot load the weights"),
         ("model.safetensors", lambda data: data.replace(b"sinks", b"sunks"), "lacks"),
         ("tokenizer.json", lambda data: data[:50], "cannot load the tokenizer"),
+        ("tokenizer.json", lambda data: data.replace(b'"w3": 3', b'"w3": 300'), "gives token 300"),
+        ("generation_config.json", lambda data: data[:-9], "generation_config.json is not JSON"),
+        ("config.json", lambda data: data.replace(b'"silu"', b"null"), "load the config.json"),
+        ("tokenizer_config.json", lambda _: b'{"model_max_length": "9"}', "model_max_length is"),
+        ("chat_template.jinja", lambda data: data + b"{% if", "chat template"),
     ],
 )
 def test_a_damaged_folder_is_one_line(capsys, folder, tmp_path, name, change, message):
@@ -137,6 +149,21 @@ def test_a_damaged_folder_is_one_line(capsys, folder, tmp_path, name, change, me
     (tmp_path / name).write_bytes(change((folder / name).read_bytes()))
     status, _, err = run(capsys, "generate", tmp_path, "w3")
     assert (status, len(err.splitlines())) == (1, 1) and message in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_folder_saved_by_a_windows_editor_generates_the_same(
+    capsys, caplog, folder, tmp_path, encoding
+):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    for path in [*tmp_path.glob("*.json"), *tmp_path.glob("*.jinja")]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    flags = ("w7 w8", "--max-new-tokens", 3, "--kv-dtype", "float8_e4m3")
+    expected = run(capsys, "generate", folder, *flags)[1]
+    assert run(capsys, "generate", tmp_path, *flags)[:2] == (0, expected)
+    assert "no tokenizer" not in caplog.text
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_without_the_extra_generate_names_it_and_run_still_reads_a_config(folder):

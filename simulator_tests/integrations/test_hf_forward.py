@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from nkilib.integrations.hf import use_nki_attention
 from nkilib.launch import observe, resolve
@@ -66,6 +66,20 @@ def test_gpt_oss_at_its_real_geometry_through_chunks_a_prefix_hit_and_decoding()
 def test_variations_of_the_config(family, changes):
     stock, ids = small(family, **changes), tokens(1, 40)
     assert worst_token(with_kernels(stock)[0](ids).logits, stock(ids).logits) < LIMIT
+
+
+def test_mistral_with_layer_types_is_what_its_class_makes_of_them(tmp_path):
+    ignoring, ids = (
+        small("mistral", layer_types=["full_attention", "sliding_attention"]),
+        tokens(1, 40),
+    )
+    ignoring.save_pretrained(tmp_path)
+    obeying = AutoModelForCausalLM.from_pretrained(tmp_path)
+    first = 0 if obeying.config.model_type == "ministral" else 16  # 4.55 has no such class
+    for stock, windows in ((ignoring, [16, 16]), (obeying, [first, 16])):
+        model, nki = with_kernels(stock)
+        assert [spec.window for spec in nki.cache.specs] == windows
+        assert worst_token(model(ids).logits, stock(ids).logits) < LIMIT
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama"])

@@ -1,10 +1,20 @@
 """`model.generate(...)` on the kernels."""
 
+from itertools import product
+
 import pytest
 import torch
 
+from nkilib.cache import KVCache
 from nkilib.launch import observe
-from simulator_tests.integrations.hf_models import CACHE, small, tokens, with_kernels, worst_token
+from simulator_tests.integrations.hf_models import (
+    CACHE,
+    VOCABULARY,
+    small,
+    tokens,
+    with_kernels,
+    worst_token,
+)
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -55,13 +65,67 @@ def test_beam_search_scores_each_beam_as_stock_does():
     assert (output.sequences_scores - expected).abs().max() < 0.002
 
 
-def test_prompt_lookup_rewinds_a_full_cache_and_is_refused_with_a_window():
-    stock, ids = small(), torch.arange(2, 22).repeat(1, 2)  # so that there is a guess to reject
-    lookup = {"prompt_lookup_num_tokens": 3, "eos_token_id": 0}
-    output = generate(with_kernels(stock)[0], ids, **lookup)
+def drafting(way, family):
+    if way == "lookup":
+        return {"prompt_lookup_num_tokens": 5, "eos_token_id": 0}
+    if way == "early exit":
+        return {"assistant_early_exit": 1}
+    assistant = with_kernels(small(family, num_hidden_layers=1))[0]
+    assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
+    return {"assistant_model": assistant}
+
+
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [
+        *product(["gpt_oss", "mistral"], ["lookup", "assistant"]),
+        ("mistral", "early exit"),  # GPT-OSS runs all its layers regardless
+        ("llama", "lookup"),
+    ],
+)
+def test_rejected_drafts_are_taken_back_and_never_resumed(monkeypatch, family, way):
+    stock, counts, rewind = small(family), [], KVCache.rewind
+    # Every token has been seen, so that lookup has a guess. The drafts cross a block's end.
+    ids = torch.cat([torch.arange(VOCABULARY - 1, 0, -1), tokens(30)])[None]
+    model, nki = with_kernels(stock)
+    monkeypatch.setattr(KVCache, "rewind", lambda *call: (counts.append(call[2]), rewind(*call)))
+    output = generate(model, ids, count=6, **drafting(way, family))
+    assert counts and error_against(stock, output, torch.ones_like(ids)) < 0.02
+    ids = output.sequences
+    del output
+    past = nki.resume(ids)
+    assert past.get_seq_length() == 128
+    output = generate(model, ids, count=3, **{CACHE: past})
     assert error_against(stock, output, torch.ones_like(ids)) < 0.02
-    with pytest.raises(ValueError, match=r"[Aa]ssisted"):  # transformers 5 refuses before we do
-        generate(with_kernels(small("mistral"))[0], ids, **lookup)
+
+
+def test_an_early_exit_leaves_nothing_for_the_whole_model():
+    stock, ids = small(num_hidden_layers=4), tokens(1, 70)
+    model, nki = with_kernels(stock)
+    model.config.num_hidden_layers = 2
+    past = model(ids[:, :69])[CACHE]
+    model.config.num_hidden_layers = 4
+    with pytest.raises(ValueError, match="layer 2 did not run"):
+        model(ids[:, 69:], **{CACHE: past})
+    del past
+    assert nki.resume(ids).get_seq_length() == 0
+    model.generate(ids, max_new_tokens=3, assistant_early_exit=2)
+    past = nki.resume(ids)
+    assert past.get_seq_length() == 64
+    assert worst_token(model(ids[:, 64:], **{CACHE: past}).logits, stock(ids).logits[:, 64:]) < 0.02
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "mistral"])
+def test_a_window_is_cropped_up_to_max_rewind_and_a_refusal_changes_no_row(family):
+    stock, ids, mask = small(family), tokens(2, 130), torch.ones(2, 130, dtype=torch.long)
+    mask[0, :60] = 0  # this row could lose all its tokens
+    model, _ = with_kernels(stock, max_rewind=20)
+    past = model(ids, mask)[CACHE]
+    with pytest.raises(ValueError, match=r"cropping 70 tokens.*max_rewind is 20"):
+        past.crop(-70)
+    past.crop(-20)
+    logits = model(ids[:, 110:], mask, **{CACHE: past}).logits
+    assert worst_token(logits, stock(ids, mask).logits[:, 110:]) < 0.02
 
 
 def test_repeated_calls_reuse_one_slot():

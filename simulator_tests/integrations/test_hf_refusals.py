@@ -39,6 +39,7 @@ def subclass(module):
         (small, {"scales": KVScales([1, 1], [1, 1])}, "bf16 cache"),
         (small, {"kv_dtype": "float8_e4m3", "scales": KVScales([1], [1])}, "for 1 layers"),
         (small, {"kv_dtype": "float8_e4m3", "scales": 0.5}, "scales is a float"),
+        (small, {"max_rewind": -1}, "max_rewind is -1"),
         (small, {"max_tokens_per_seq": 0}, "max_tokens_per_seq is 0"),
     ],
 )
@@ -64,6 +65,15 @@ def test_the_simulator_must_be_chosen(monkeypatch):
         ({"is_causal": False}, "is_causal"),
         ({"attention_mask": torch.ones(1, 1, 6, 6)}, r"only a padding mask.*\(1, 6\)"),
         ({"position_ids": torch.tensor([[0, 1, 2] * 2]), "use_cache": False}, "packs several"),
+        ({"position_ids": torch.tensor([[0, 1, 2] * 2])}, "position_ids packs"),
+        ({"position_ids": torch.tensor([[0, 0, 1, 2, 3, 4]])}, "position_ids packs"),
+        (
+            {"position_ids": torch.tensor([[5, 6, 7] * 2]), "attention_mask": torch.ones(1, 6)},
+            "position_ids packs",
+        ),
+        ({"attention_mask": torch.tensor([[1, 1, 1, 2, 2, 2]])}, "attention_mask packs"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3, 6])}, "cu_seq_lens_q packs"),
+        ({"position_bias": torch.zeros(1, 2, 6, 6)}, "position_bias"),
         ({"input_ids": tokens(1, 41)}, "max_tokens_per_seq is 40.*41 tokens; shorten"),
         ({"input_ids": tokens(1, 0)}, "1 or more"),
         ({"position_ids": torch.arange(5)[None]}, r"position_ids has shape \(1, 5\)"),
@@ -92,6 +102,8 @@ def test_a_cache_goes_on_after_refusals_and_an_interruption():
         model(IDS[:, 5:], **{CACHE: pasts[0]})
     with pytest.raises(ConfigError, match="2 sequences and the cache 1"):
         model(tokens(2, 1), **{CACHE: pasts[0]})
+    with pytest.raises(ConfigError, match="packs several"):
+        model(IDS[:, 5:], mask, torch.tensor([[0]]), **{CACHE: pasts[0]})
     with observe(interrupt), pytest.raises(KeyboardInterrupt):
         model(IDS[:, :1], mask, **{CACHE: pasts[0]})
     assert torch.equal(*(model(IDS[:, 5:], mask, **{CACHE: past}).logits for past in pasts))
@@ -122,12 +134,6 @@ def test_a_resumed_cache_takes_only_the_rest_of_its_prompt():
         model(ids, **{CACHE: nki.resume(ids)})
 
 
-def test_a_window_cannot_be_cropped():
-    past = with_kernels(small("mistral"))[0](IDS)[CACHE]
-    with pytest.raises(ConfigError, match=r"assisted generation.*sliding window"):
-        past.crop(-1)
-
-
 def test_training_is_refused():
     model, _ = with_kernels(small(attention_dropout=0.1))
     loss = model(IDS, labels=IDS).loss
@@ -135,10 +141,3 @@ def test_training_is_refused():
         loss.backward()
     with pytest.raises(ConfigError, match=r"attention_dropout; call model\.eval"):
         model.train()(IDS)
-
-
-def test_weights_loaded_afterwards_are_noticed():
-    model, _ = with_kernels(small())
-    model.load_state_dict(model.state_dict())
-    with pytest.raises(ConfigError, match="weights have changed"):
-        model(IDS)

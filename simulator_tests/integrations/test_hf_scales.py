@@ -1,15 +1,21 @@
 """Where FP8 scales come from, and their file."""
 
 import json
+import re
+import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
+from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec
 from nkilib.errors import ConfigError
 from nkilib.integrations.hf import KVScales, calibrate
-from nkilib.integrations.hf.calibration import clipped_shares
+from nkilib.integrations.hf.calibration import attention_errors, clipped_shares
+from nkilib.integrations.hf.scales import checkpoint_scales
+from nkilib.integrations.hf.verification import Recording
 from simulator_tests.integrations.hf_models import CACHE, small, tokens, with_kernels, worst_token
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -63,7 +69,10 @@ def test_an_fp8_cache_is_calibrated_by_itself_where_a_scale_of_one_would_clip():
     [
         (["k_scale", "v_scale"], (1.0, 2.0)),
         (["k_proj.k_scale", "v_proj.v_scale"], (1.0, 2.0)),
+        (["k_proj.output_scale", "v_proj.output_scale"], (1.0, 2.0)),
+        (["attn.k_scale", "attn.v_scale", "k_proj.output_scale", "kv_scale"], (1.0, 2.0)),
         (["kv_scale"], (0.5, 1.0)),
+        (["kv_scale", "v_scale"], (1.0, 2.0)),
     ],
 )
 def test_a_checkpoints_scales_are_doubled_for_our_range(tmp_path, names, v):
@@ -75,6 +84,64 @@ def test_a_checkpoints_scales_are_doubled_for_our_range(tmp_path, names, v):
     _, nki = with_kernels(reloaded_with(tmp_path, held), "float8_e4m3")
     assert nki.scales == KVScales((0.5, 1.0), v)
     assert [spec.v_scale for spec in nki.cache.specs] == list(v)
+
+
+def save_with_scale(model, folder, scale, **options):
+    for layer in model.model.layers:
+        layer.self_attn.register_buffer("kv_scale", torch.tensor(scale))
+    model.save_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
+def test_leftover_files_are_not_read(tmp_path, shard_size):
+    save_with_scale(small(), tmp_path / "old", 8.0)
+    save_with_scale(small(), tmp_path, 0.25, max_shard_size=shard_size)
+    for name in ("model_old", "model.old", "model-00009-of-00009"):
+        shutil.copy(tmp_path / "old" / "model.safetensors", tmp_path / f"{name}.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path).bfloat16()
+    assert checkpoint_scales(model, 2) == KVScales([0.5] * 2, [0.5] * 2)
+
+
+@pytest.mark.parametrize("options", [{"variant": "tuned"}, {"subfolder": "tuned"}])
+def test_the_weights_tell_which_checkpoint_of_a_folder_was_loaded(tmp_path, options):
+    save_with_scale(small(), tmp_path, 8.0)
+    tuned = small()
+    tuned.model.layers[1].self_attn.v_proj.weight *= 2
+    save_with_scale(
+        tuned, tmp_path / options.get("subfolder", ""), 0.25, variant=options.get("variant")
+    )
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert checkpoint_scales(model, 2).k == (0.5, 0.5)
+    model.model.layers[0].self_attn.k_proj.weight *= 2
+    assert checkpoint_scales(model, 2) is None
+
+
+def test_a_scale_may_be_a_tensor_of_no_axes():
+    scales = KVScales([torch.tensor(0.5), np.array(2.0)], torch.tensor([0.25, 1]))
+    assert scales == KVScales([0.5, 2], [0.25, 1])
+    config = KVCacheConfig(1, 64, 1, 32, kv_dtype="float8_e4m3", k_scale=torch.tensor(0.5))
+    cache = KVCache.make(config, [KVLayerSpec(v_scale=torch.tensor(0.25))])
+    with cache.step({cache.admit()[0]: 1}) as step:
+        assert (step[0].k_scale.item(), step[0].v_scale.item()) == (0.5, 0.25)
+
+
+def test_calibration_measures_what_the_kernels_lose_and_warns_of_a_large_k_bias(caplog):
+    stock, ids = small("qwen2"), tokens(1, 24)
+    assert max(attention_errors(stock, ids, calibrate(stock, ids))) < 0.08 and not caplog.text
+    stock.model.layers[0].self_attn.k_proj.bias[24:32] = 75
+    scales = calibrate(stock, ids)
+    assert re.search(r"output of layer 0 by \d\d%.*bfloat16", caplog.text)
+
+    model, _ = with_kernels(stock, "float8_e4m3", scales=scales)
+    recording, past = Recording(model), DynamicCache()
+    with recording.listening():
+        for token in ids.split(1, 1):
+            model(token, **{CACHE: past})
+    lost = [float(each.square().mean().sqrt()) for each in recording.token_errors()]
+    assert attention_errors(stock, ids, scales) == pytest.approx(lost, rel=0.3)
+    caplog.clear()
+    with_kernels(stock, "float8_e4m3")
+    assert "output of layer 0 by" in caplog.text
 
 
 def test_scales_that_the_modules_hold_are_used():

@@ -35,6 +35,14 @@ def test_gpt_oss_as_the_installed_transformers_writes_it(tmp_path):
         ({**LLAMA, "rope_theta": 1e4, "rope_scaling": None, "sliding_window": 8}, (0,) * 4),
         ({**LLAMA, "head_dim": None, "num_key_value_heads": None}, (0,) * 4),
         ({"model_type": "mistral", **SIZES}, (4096,) * 4),
+        (
+            {
+                "model_type": "mistral",
+                **SIZES,
+                "layer_types": ["full_attention", "sliding_attention"] * 2,
+            },
+            (0, 4096) * 2,
+        ),
         ({"model_type": "mistral", **SIZES, "sliding_window": None}, (0,) * 4),
         ({"model_type": "gpt_oss", **SIZES}, (128, 0, 128, 0)),
         (QWEN2, (0,) * 4),
@@ -83,7 +91,6 @@ def test_as_windows_saves_it(read, encoding):
         ({**LLAMA, "model_type": "qwen3"}, "QK-norm"),
         ({**LLAMA, "model_type": "gpt_oss", "layer_types": ["full_attention"]}, "list 4 layers"),
         ({**LLAMA, "model_type": "gpt_oss", "layer_types": ["linear"] * 4}, "'linear'"),
-        ({**LLAMA, "model_type": "mistral", "layer_types": ["full_attention"] * 4}, "ignores"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

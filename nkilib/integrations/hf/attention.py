@@ -1,6 +1,7 @@
 """Takes over a model's attention: one cache step per forward call, one launch per layer."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -20,6 +21,7 @@ from nkilib.integrations.distributed import ParallelAttentionLayer
 from nkilib.integrations.hf import modules
 from nkilib.integrations.hf.calibration import default_scales
 from nkilib.integrations.hf.feed import Feed
+from nkilib.integrations.hf.layers import Layers
 from nkilib.integrations.hf.past import Past
 from nkilib.integrations.hf.scales import KVScales
 from nkilib.integrations.hf.slots import Slots
@@ -27,6 +29,8 @@ from nkilib.launch import Launcher, resolve
 from nkilib.layers import AttentionLayer, Buckets
 
 _FIRST_BLOCKS = 32
+
+_log = logging.getLogger("nkilib.integrations.hf")
 
 
 def use_nki_attention(
@@ -38,6 +42,8 @@ def use_nki_attention(
     backend: str | Launcher | None = None,
     buckets: Buckets | None = None,
     process_group: Any = None,
+    max_rewind: int = 64,
+    check_weights: bool = True,
 ) -> "NkiAttention":
     """Move a GPT-OSS, Llama, Mistral or Qwen2 model's attention onto the kernels, in place.
 
@@ -50,8 +56,10 @@ def use_nki_attention(
         max_tokens_per_seq: The longest sequence. None is the config's max_position_embeddings.
         backend: As for `AttentionLayer`, like `buckets`.
         process_group: The ranks among which to split the heads. None keeps them all here.
+        max_rewind: The tokens that `crop` can always drop, as after a draft, from a sliding window.
+        check_weights: Checksum the model at every call. False promises that no weight changes.
     """
-    config, attentions = modules.describe(model)
+    config, _ = modules.describe(model)
     dtype = dtype_name(kv_dtype)
     if dtype not in ("bfloat16", *FP8):
         raise ConfigError(f"kv_dtype is {kv_dtype!r}; use one of bfloat16, {', '.join(FP8)}")
@@ -59,20 +67,17 @@ def use_nki_attention(
         raise ConfigError('scales are given for a bf16 cache; add kv_dtype="float8_e4m3"')
     longest = config.max_positions if max_tokens_per_seq is None else max_tokens_per_seq
     longest = whole_number("max_tokens_per_seq", longest, 1)
+    max_rewind = whole_number("max_rewind", max_rewind, 0)
     launcher = backend if isinstance(backend, Launcher) else resolve(backend)
     build: Any = AttentionLayer
     if process_group is not None:
         build = partial(ParallelAttentionLayer, process_group=process_group)
-    layers = [
-        build(
-            modules.weights_of(each, config), scale=each.scaling, backend=launcher, buckets=buckets
-        )
-        for each in attentions
-    ]
+    build = partial(build, backend=launcher, buckets=buckets)
+    layers = Layers(model, build, dtype in FP8, check_weights)
     if scales is not None and not isinstance(scales, KVScales):
         scales = KVScales.load(scales)
     elif scales is None and dtype in FP8:
-        scales = default_scales(model)
+        scales = default_scales(model, dtype)
     weights = layers[0].weights
     cache = KVCache.make(
         KVCacheConfig(
@@ -82,11 +87,12 @@ def use_nki_attention(
             max_tokens_per_seq=longest,
             paged=PagedParams(num_blocks=_FIRST_BLOCKS),
             kv_dtype=dtype,
+            max_rewind=max_rewind,
             device=weights.qkv_weight.device,
         ),
         _layer_specs(config, scales, longest),
     )
-    return NkiAttention(model.base_model, attentions, layers, cache, scales)
+    return NkiAttention(layers, cache, scales)
 
 
 def _layer_specs(config: ModelConfig, scales: KVScales | None, longest: int) -> list[KVLayerSpec]:
@@ -110,6 +116,8 @@ class _Running(NamedTuple):
 
     step: Any  # None if every token is padding
     rows: torch.Tensor  # those of the flattened [batch x tokens] that are real
+    skipped: frozenset[int]  # layers that lack earlier tokens
+    ran: set[int]
 
 
 class NkiAttention:
@@ -119,20 +127,13 @@ class NkiAttention:
         scales: The FP8 scales in use, or None.
     """
 
-    def __init__(
-        self,
-        base: Any,
-        attentions: list[Any],
-        layers: list[AttentionLayer],
-        cache: KVCache,
-        scales: KVScales | None,
-    ) -> None:
+    def __init__(self, layers: Layers, cache: KVCache, scales: KVScales | None) -> None:
+        base, attentions = layers.base, layers.attentions
         modules.unshadow(base)
         self.scales = scales
         self._base, self._attentions, self._layers = base, attentions, layers
         self._slots = Slots(cache)
         self._windows = {spec.window for spec in cache.specs} - {0}
-        self._weights = modules.WeightWatch(attentions)
         self._running: _Running | None = None
         self._stock_forward = base.forward
         self._parameters = modules.forward_parameters(base)
@@ -153,14 +154,19 @@ class NkiAttention:
         """
         is_batch_of_one = getattr(input_ids, "ndim", 1) == 2 and len(input_ids) == 1
         ids = as_token_ids(input_ids[0] if is_batch_of_one else input_ids)
+        model = self._layers.refresh()
+        if model.foreign_code:
+            _log.warning("no prefix is reused while the model has %s", model.foreign_code)
+        salt = model.salt(self._base, max(len(ids) - 1, 0))
         past = Past(self._slots)
-        past.rows.append(self._slots.admit(ids.tolist()))
+        past.rows.append(self._slots.admit(ids.tolist() if salt else [], salt))
+        past.is_resumed = True
         past.mask = np.ones((1, self.cache.length(past.rows[0].slot)), bool)
         return past.put_in(DynamicCache())
 
     def remove(self) -> None:
         """Give the model its own attention back."""
-        if self._base.forward == self._forward:
+        if modules.is_shadowed_by(self._base, self._forward):
             modules.unshadow(self._base)
 
     @torch.compiler.disable  # the cache is planned on the host, from the tensors' values
@@ -172,18 +178,22 @@ class NkiAttention:
         if holder is None and self._option(arguments, "use_cache"):
             holder = DynamicCache()
         past = Past.inside(holder, self._slots)
+        places = arguments.get("cache_position") if "cache_position" in self._parameters else None
+        if places is not None and arguments.get("position_ids") is None:
+            arguments["position_ids"] = places[None]  # as transformers 4 does
         feed = Feed(past, arguments)
-        if holder is None and arguments.get("attention_mask") is None:
-            feed.refuse_packing()
+        feed.refuse_packing(arguments, has_cache=holder is not None)
         self._check_lengths(feed)
+        salt = self._layers.refresh().salt(self._base, feed.last_position)
+        past.continue_with(salt)
         # transformers passes a mask of four axes on as it is, and so builds none of its own.
         arguments |= {"attention_mask": torch.empty(0, 0, 0, 0), self._cache_name: holder}
-        with self._stepping(past, feed):
+        with self._stepping(past, feed, salt):
             output = self._stock_forward(**arguments)
         if holder is None:
             past.reset()
         else:
-            feed.record()
+            feed.record(None if past.skipped else salt)
             past.put_in(holder)
         return output
 
@@ -202,11 +212,9 @@ class NkiAttention:
             raise ConfigError("is_causal is False, but the kernels are causal; unset it")
         if any(each.training and each.attention_dropout for each in self._attentions):
             raise ConfigError("the kernels have no attention_dropout; call model.eval()")
-        if self._weights.has_changed():
-            raise ConfigError(
-                "the attention weights have changed since the kernels' copy was made; call "
-                "use_nki_attention again"
-            )
+        for name in ("position_bias", "softcap"):
+            if arguments.get(name) is not None:
+                raise ConfigError(f"{name} is given, which the kernels do not compute; unset it")
 
     def _check_lengths(self, feed: Feed) -> None:
         if feed.longest > (limit := self.cache.config.max_tokens_per_seq):
@@ -219,17 +227,19 @@ class NkiAttention:
             feed.refuse_gaps_in(window)
 
     @contextlib.contextmanager
-    def _stepping(self, past: Past, feed: Feed) -> Iterator[None]:
+    def _stepping(self, past: Past, feed: Feed, salt: bytes | None) -> Iterator[None]:
         is_new = not past.rows
         try:
             while len(past.rows) < len(feed.mask):
-                past.rows.append(self._slots.admit([]))
+                past.rows.append(self._slots.admit([], salt))
             counts, step = feed.counts(past.rows), None
             if counts:
                 step = self._slots.with_room(lambda cache: cache.step(counts))
-            self._running = _Running(step, torch.from_numpy(feed.is_real.ravel().nonzero()[0]))
+            rows = torch.from_numpy(feed.is_real.ravel().nonzero()[0])
+            self._running = running = _Running(step, rows, past.skipped, set())
             with step or contextlib.nullcontext():
                 yield
+            past.skipped |= set(range(len(self._attentions))) - running.ran
         except BaseException:
             if is_new:  # the traceback would keep its slots for as long as it lives
                 past.reset()
@@ -242,7 +252,16 @@ class NkiAttention:
     ) -> tuple[Any, None]:
         if self._running is None:
             raise ConfigError("an attention layer was called on its own; call the whole model")
-        step, rows = self._running
+        step, rows, skipped, ran = self._running
+        if index in skipped:
+            raise ConfigError(
+                f"layer {index} did not run on this cache's earlier tokens; run the prompt again"
+            )
+        if index in ran:
+            raise ConfigError(
+                f"layer {index}'s attention ran twice in a call; it has one cache row"
+            )
+        ran.add(index)
         batch, tokens, width = hidden_states.shape
         output = hidden_states.new_zeros(batch * tokens, width)
         if step is not None:

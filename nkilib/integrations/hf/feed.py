@@ -50,20 +50,34 @@ class Feed:
             if expected != self._plain_ids(index)[: len(expected)]:
                 raise ConfigError(
                     "the tokens are not the rest of the prompt that resume() was given; pass "
-                    f"ids[:, {past.get_seq_length()}:], at their usual positions"
+                    f"ids[:, {past.get_seq_length()}:], at their usual positions. Assisted "
+                    "generation and prompt lookup feed the whole prompt, so give them no cache"
                 )
 
     @property
     def longest(self) -> int:
         return int(self.mask.sum(axis=1).max())
 
-    def refuse_packing(self) -> None:
-        """Given neither a mask nor a cache, transformers splits a row where its positions jump."""
-        if (np.diff(self._positions) != 1).any():
-            raise ConfigError(
-                "position_ids packs several sequences into a row, which the kernels would attend "
-                "across; give each sequence a row, with an attention_mask"
-            )
+    @property
+    def last_position(self) -> int:
+        return int(self._positions.max())
+
+    def refuse_packing(self, arguments: dict[str, Any], has_cache: bool) -> None:
+        """Refuse each way of saying that a row holds several sequences."""
+        starts = arguments.get("cu_seq_lens_q")
+        if starts is not None and len(starts) > len(self.mask) + 1:
+            raise _packed("cu_seq_lens_q")
+        mask = arguments.get("attention_mask")
+        if mask is not None and (mask > 1).any():  # the sequences are numbered
+            raise _packed("attention_mask")
+        steps = np.diff(self._positions)
+        follows_a_token = self.mask.cumsum(axis=1)[:, -self.is_real.shape[1] :] > 1
+        restarts = (self._positions == 0) & self.is_real & follows_a_token
+        goes_back = (steps < 0) & self.is_real[:, 1:] & self.is_real[:, :-1]
+        # Given neither a mask nor a cache, transformers splits a row at any jump.
+        jumps = mask is None and not has_cache and (steps != 1).any()
+        if jumps or restarts.any() or goes_back.any():
+            raise _packed("position_ids")
 
     def refuse_gaps_in(self, window: int) -> None:
         """transformers counts padding towards a window, and the cache holds none."""
@@ -82,12 +96,12 @@ class Feed:
         counts = self.is_real.sum(axis=1).tolist()
         return {row.slot: count for row, count in zip(rows, counts, strict=True) if count}
 
-    def record(self) -> None:
-        """Note in the past that the tokens are stored."""
+    def record(self, salt: bytes | None) -> None:
+        """Note in the past that the tokens are stored, and their ids if they may be shared."""
         for index, (row, prior) in enumerate(zip(self._past.rows, self._priors, strict=True)):
-            if len(row.ids) >= prior:
+            if salt and row.salt == salt and len(row.ids) >= prior:
                 row.ids += self._plain_ids(index)[len(row.ids) - prior :]
-        self._past.mask = self.mask
+        self._past.mask, self._past.is_resumed = self.mask, False
 
     def _plain_ids(self, index: int) -> list[int]:
         """A row's new ids, unless another prompt with those ids would get other K and V."""
@@ -96,6 +110,13 @@ class Feed:
         if self._ids is None or (self._positions[index, real] != usual).any():
             return []
         return self._ids[index, real].tolist()
+
+
+def _packed(argument: str) -> ConfigError:
+    return ConfigError(
+        f"{argument} packs several sequences into a row, which the kernels would attend across; "
+        "give each sequence a row, with an attention_mask of ones and zeros"
+    )
 
 
 def _whole_mask(given: Any, earlier: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

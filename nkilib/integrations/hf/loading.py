@@ -10,11 +10,20 @@ import torch
 import transformers
 
 from nkilib.errors import ConfigError
+from nkilib.integrations._files import as_utf8, read_json_object
 from nkilib.integrations._model_config import ModelConfig, read_config
+
+_SETTINGS = ("generation_config.json", "tokenizer_config.json")
 
 
 def load_config(name: str) -> ModelConfig:
+    if not name:
+        raise ConfigError("the model's name is empty; give a hub name or a folder")
     if Path(name).is_dir():
+        # transformers would pass over a damaged generation config, and its stop tokens, in silence.
+        for settings in (Path(name, each) for each in _SETTINGS):
+            if settings.exists():
+                read_json_object(settings, "another folder")
         return read_config(name)
     if Path(name).exists():
         raise ConfigError(f"{name} is a file; name the model's folder")
@@ -31,23 +40,42 @@ def load_config(name: str) -> ModelConfig:
 
 
 def load_tokenizer(name: str) -> Any:
-    with _loading("tokenizer", name):
-        return transformers.AutoTokenizer.from_pretrained(name)
+    with _loading("config.json", name) as source:  # the tokenizer reads it, and would be blamed
+        transformers.AutoConfig.from_pretrained(source)
+    with _loading("tokenizer", name) as source:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    if not isinstance(longest := tokenizer.model_max_length, int | float):
+        raise ConfigError(
+            f"model_max_length is {longest!r} in the tokenizer_config.json of {name}; use a number"
+        )
+    return tokenizer
 
 
 def load_model(name: str, dtype: str) -> Any:
     keyword = "torch_dtype" if transformers.__version__.startswith("4.55.") else "dtype"
-    with _loading("weights", name):
+    if Path(name, "generation_config.json").is_file():
+        with _loading("generation_config.json", name) as source:
+            transformers.GenerationConfig.from_pretrained(source)
+    with _loading("weights", name) as source:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, output_loading_info=True, **{keyword: getattr(torch, dtype)}
+            source, output_loading_info=True, **{keyword: getattr(torch, dtype)}
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
         raise ConfigError(f"{name} lacks {missing[0]}, which its config needs; download it again")
+    model.name_or_path = model.config.name_or_path = name
     return model.eval()
 
 
+def check_vocabulary(model: Any, ids: list[int]) -> None:
+    if max(ids) >= (size := model.get_input_embeddings().num_embeddings):
+        raise ConfigError(
+            f"the tokenizer of {model.name_or_path} gives token {max(ids)}, and the model has "
+            f"{size}; use the tokenizer that it was trained with"
+        )
+
+
 @contextlib.contextmanager
-def _loading(part: str, name: str) -> Iterator[None]:
+def _loading(part: str, name: str) -> Iterator[str]:
     """Keeps a failure to one line: transformers would log a report before it raises."""
     log = transformers.utils.logging
     verbosity = log.get_verbosity()
@@ -55,11 +83,12 @@ def _loading(part: str, name: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         log.disable_progress_bar()
     try:
-        yield
+        with as_utf8(name) as source:
+            yield source
     except Exception as error:  # each file format's library raises types of its own
         raise ConfigError(
-            f"cannot load the {part} of {name} ({_cause(error)}); download the model again, or "
-            "save it with save_pretrained"
+            f"cannot load the {part} of {name} ({_cause(error)}); mend the file, download the "
+            "model again, or save it with save_pretrained"
         ) from error
     finally:
         log.set_verbosity(verbosity)

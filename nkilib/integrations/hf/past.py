@@ -4,6 +4,7 @@ Filling the caller's own cache object keeps `generate`, and code that passes one
 call, working unchanged.
 """
 
+import copy
 import weakref
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
+from nkilib.cache import WindowError
 from nkilib.errors import ConfigError
 from nkilib.integrations.hf.slots import Row, Slots
 
@@ -21,8 +23,11 @@ class Past(CacheLayerMixin):
     Attributes:
         rows: Empty until the first tokens arrive.
         mask: [batch, columns], true where a column held a real token. Padding is not stored.
+        skipped: The layers that lack some tokens, as after an early exit.
+        is_resumed: All that it holds came from a prefix hit.
     """
 
+    is_croppable = True
     is_sliding = False
     supports_early_init = False
 
@@ -31,6 +36,8 @@ class Past(CacheLayerMixin):
         self.slots = slots
         self.rows: list[Row] = []
         self.mask = np.zeros((0, 0), bool)
+        self.skipped: frozenset[int] = frozenset()
+        self.is_resumed = False
         weakref.finalize(self, slots.abandon, self.rows)
 
     @staticmethod
@@ -57,9 +64,20 @@ class Past(CacheLayerMixin):
         holder.layers = [self]
         return holder
 
-    @property
-    def is_croppable(self) -> bool:
-        return not any(spec.window for spec in self.slots.cache.specs)
+    def continue_with(self, salt: bytes | None) -> None:
+        """Before a call: a row of another salt must not publish its prompt under the old one."""
+        for index, row in enumerate(self.rows):
+            length = self.slots.cache.length(row.slot)
+            if row.salt == salt:
+                continue
+            if self.is_resumed and length:
+                raise ConfigError(
+                    "the model or its RoPE frequencies are not those for which resume() found the "
+                    "prefix; call resume() again, and pass the rest of the prompt in one call"
+                )
+            if length == 0 or len(row.ids) > length:
+                self.rows[index] = self.slots.fork(row) if length else self.slots.admit([], salt)
+                self.slots.abandon([row])
 
     def get_seq_length(self, *_: Any) -> int:
         return self.mask.shape[1]
@@ -72,19 +90,30 @@ class Past(CacheLayerMixin):
     def reset(self) -> None:
         self.slots.abandon(self.rows)
         self.mask = np.zeros((0, 0), bool)
+        self.skipped, self.is_resumed = frozenset(), False
 
     def crop(self, amount: int) -> None:
         """Drop `-amount` columns; or keep `amount`, which is how transformers 4 asks."""
         kept = self.mask[:, : amount or None]
         if kept.shape == self.mask.shape:
             return
-        if not self.is_croppable:
+        counts = self.mask[:, kept.shape[1] :].sum(axis=1).tolist()
+        # A window may refuse a later row, so a batch is cropped as a copy.
+        needs_copy = len(self.rows) > 1 and any(spec.window for spec in self.slots.cache.specs)
+        cropped = copy.deepcopy(self) if needs_copy else self
+        try:
+            for row, count in zip(cropped.rows, counts, strict=True):
+                self.slots.rewind(row, count)
+            self.rows[:], cropped.rows[:] = list(cropped.rows), list(self.rows)
+        except WindowError as error:
             raise ConfigError(
-                "cropping the cache, as assisted generation and prompt lookup do, needs tokens "
-                "that a sliding window has dropped; generate without them"
-            )
-        for row, dropped in zip(self.rows, self.mask[:, kept.shape[1] :], strict=True):
-            self.slots.rewind(row, int(dropped.sum()))
+                f"cropping {max(counts)} tokens needs some that a sliding window has dropped; "
+                f"max_rewind is {self.slots.cache.config.max_rewind}, so pass a larger one to "
+                "use_nki_attention, or draft fewer tokens"
+            ) from error
+        finally:
+            if needs_copy:
+                cropped.reset()
         self.mask = kept
 
     def batch_select_indices(self, indices: Any) -> None:
@@ -104,10 +133,10 @@ class Past(CacheLayerMixin):
         self.batch_select_indices(torch.arange(len(self.rows)).repeat_interleave(repeats))
 
     def __deepcopy__(self, _: Any) -> "Past":
-        copy = Past(self.slots)
-        copy.rows.extend(map(self.slots.fork, self.rows))
-        copy.mask = self.mask
-        return copy
+        other = Past(self.slots)
+        other.rows.extend(map(self.slots.fork, self.rows))
+        other.mask, other.skipped, other.is_resumed = self.mask, self.skipped, self.is_resumed
+        return other
 
     def _refuse_stock_attention(self, *_: Any, **__: Any) -> NoReturn:
         raise ConfigError(

@@ -3,22 +3,32 @@
 import json
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from huggingface_hub import try_to_load_from_cache
-from safetensors import safe_open
 
 from nkilib._files import write_file
 from nkilib.cache.quantization import positive_scale
 from nkilib.errors import ConfigError
 from nkilib.integrations._files import read_json_object
+from nkilib.integrations.hf.checkpoint import stored_tensors
 
 _VERSION = 1
-# As in layers.3.self_attn.k_scale, .k_proj.k_scale and .attn.k_scale; kv_scale serves both sides.
-_SCALE_NAME = re.compile(r"(?:^|\.)layers\.(\d+)\.self_attn\.(?:\w+\.)?(k|v|kv)_scale$")
+# What follows layers.N.self_attn in a scale's name, and the sides that it serves. The first wins.
+_SCALE_NAMES = {
+    name.format(side): side
+    for name in (
+        "{0}_scale",
+        "attn.{0}_scale",
+        "{0}_proj.{0}_scale",
+        "qkv_proj.{0}_scale",
+        "{0}_proj.output_scale",
+    )
+    for side in "kv"
+} | {"kv_scale": "kv", "attn.kv_scale": "kv"}
+_SCALE_NAME = re.compile(
+    rf"(?:model\.)?layers\.(\d+)\.self_attn\.({'|'.join(map(re.escape, _SCALE_NAMES))})$"
+)
 # Checkpoints are calibrated for codes up to 448, and ours end at 240. Doubling a scale halves the
 # codes exactly, so nothing more clips and only subnormal codes round differently.
 _CHECKPOINT_FACTOR = 2
@@ -34,6 +44,8 @@ class KVScales:
     def __post_init__(self) -> None:
         for side in "kv":
             given = getattr(self, side)
+            if getattr(given, "ndim", None) == 1:  # an array or a tensor
+                given = given.tolist()
             if not isinstance(given, list | tuple) or not 0 < len(given) == len(self.k):
                 raise ConfigError("k_scale and v_scale must each list one number for every layer")
             scales = (positive_scale(f"{side}_scale", x, layer) for layer, x in enumerate(given))
@@ -57,15 +69,16 @@ class KVScales:
 
 
 def checkpoint_scales(model: Any, layers: int) -> KVScales | None:
-    """The checkpoint's `k_scale` and `v_scale`, for our range of codes; None if it has none."""
+    """The checkpoint's K and V scales, for our range of codes; None if it has none."""
+    # transformers drops keys that a model does not declare, so the files are read as well.
+    sources = (model.state_dict(), stored_tensors(model, _SCALE_NAME.match))
     found: dict[tuple[str, int], float] = {}
-    for match, tensor in _scale_tensors(model):
-        if tensor.numel() != 1:
-            raise ConfigError(
-                f"{match.string} has shape {tuple(tensor.shape)}, and the kernels take one scale "
-                "per layer; pass scales from nkilib calibrate"
-            )
-        found |= {(side, int(match[1])): tensor.item() * _CHECKPOINT_FACTOR for side in match[2]}
+    for tensors in sources:
+        matches = filter(None, map(_SCALE_NAME.match, tensors))
+        for match in sorted(matches, key=lambda each: list(_SCALE_NAMES).index(each[2])):
+            for side in _SCALE_NAMES[match[2]]:
+                if (key := (side, int(match[1]))) not in found:
+                    found[key] = _only_value(match.string, tensors) * _CHECKPOINT_FACTOR
     if not found:
         return None
     try:
@@ -78,25 +91,10 @@ def checkpoint_scales(model: Any, layers: int) -> KVScales | None:
         ) from None
 
 
-def _scale_tensors(model: Any) -> Iterator[tuple[re.Match[str], Any]]:
-    """transformers drops keys that a model does not declare, so the files are read as well."""
-    for path in _weight_files(model):
-        with safe_open(path, "pt") as file:
-            for match in filter(None, map(_SCALE_NAME.search, file.keys())):
-                yield match, file.get_tensor(match.string)
-    for name, tensor in model.state_dict().items():
-        if held := _SCALE_NAME.search(name):
-            yield held, tensor
-
-
-def _weight_files(model: Any) -> list[Path]:
-    """Those that the model was loaded from. Nothing is downloaded."""
-    name = model.name_or_path
-    if name and Path(name).is_dir():
-        return sorted(Path(name).glob("model*.safetensors"))
-    revision = getattr(model.config, "_commit_hash", None)
-    try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision) if name else None
-    except ValueError:  # not a hub name: a folder that has gone
-        return []
-    return sorted(Path(config).parent.glob("model*.safetensors")) if isinstance(config, str) else []
+def _only_value(name: str, tensors: dict[str, Any]) -> float:
+    if tensors[name].numel() != 1:
+        raise ConfigError(
+            f"{name} has shape {tuple(tensors[name].shape)}, and the kernels take one scale per "
+            "layer; pass scales from nkilib calibrate"
+        )
+    return tensors[name].item()

@@ -14,11 +14,13 @@ class Row:
     """One sequence of a batch.
 
     Attributes:
-        ids: Its leading tokens, as far as their K and V follow from the ids alone. A resumed
-            row lists its whole prompt, which may be more than it has been fed.
+        salt: Stands for the model as it was when the row began. None shares nothing.
+        ids: Its leading tokens, as far as their K and V follow from the ids and the salt. A
+            resumed row lists its whole prompt, which may be more than it has been fed.
     """
 
     slot: int
+    salt: bytes | None
     ids: list[int] = field(default_factory=list)
 
 
@@ -51,12 +53,12 @@ class Slots:
                 limits = cache.config if error.field == "max_seqs" else cache.config.paged
                 cache.grow(**{error.field: 2 * getattr(limits, error.field)})
 
-    def admit(self, ids: list[int]) -> Row:
-        return Row(self.with_room(lambda cache: cache.admit(ids))[0], list(ids))
+    def admit(self, ids: list[int], salt: bytes | None) -> Row:
+        return Row(self.with_room(lambda cache: cache.admit(ids, salt=salt))[0], salt, list(ids))
 
     def fork(self, row: Row) -> Row:
         slot = self.with_room(lambda cache: cache.fork(row.slot))
-        return Row(slot, row.ids[: self._cache.length(slot)])
+        return Row(slot, row.salt, row.ids[: self._cache.length(slot)])
 
     def rewind(self, row: Row, count: int) -> None:
         if count:

@@ -52,12 +52,12 @@ class Recording:
             with stock.listening():
                 self._model.base_model(inputs_embeds=inputs[0], use_cache=False)
         return [
-            _relative_errors(torch.cat(parts, 1)[0].float(), expected[0].float())
+            relative_errors(torch.cat(parts, 1)[0].float(), expected[0].float())
             for parts, (expected,) in zip(self._outputs, stock._outputs, strict=True)
         ]
 
 
-def _relative_errors(found: Any, expected: Any) -> Any:
+def relative_errors(found: Any, expected: Any) -> Any:
     """A token that attends only to a sink has next to no output, so the median is a floor."""
     sizes = expected.norm(dim=-1)
     floor = sizes.median().clamp(min=torch.finfo(sizes.dtype).tiny)
