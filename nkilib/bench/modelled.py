@@ -6,6 +6,7 @@ from typing import Any
 from nkilib.bench.results import Timing
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import Chip, get_chip, replay
+from nkilib.sim.timing.accuracy import error_range
 from nkilib.targets import Target
 from nkilib.workload.roofline import Roofline
 
@@ -32,18 +33,21 @@ def model(
         in_order_us.append(replay(trace, chip.in_order()).time_us)
         profiles.append(replay(trace, chip))
     repeated_launches_us = launch_us * (len(profiles) - 1)
+    busy_us = {
+        engine: sum(profile.engine_busy_us[engine] for profile in profiles)
+        for engine in profiles[0].engine_busy_us
+    }
+    errors = error_range(target, busy_us)
     return Timing(
         sum(profile.time_us for profile in profiles) - repeated_launches_us,
         roofline_us=bound.time_us if bound else None,
         peak_roofline_us=bound.peak_time_us if bound else None,
         in_order_us=sum(in_order_us) - repeated_launches_us,
         launch_us=launch_us,
+        model_error=max(map(abs, errors)) if errors else None,
         details={
             "calls_us": [profile.time_us for profile in profiles],
-            "engine_busy_us": {
-                engine: sum(profile.engine_busy_us[engine] for profile in profiles)
-                for engine in profiles[0].engine_busy_us
-            },
+            "engine_busy_us": busy_us,
             "hbm_bytes": sum(profile.hbm_bytes for profile in profiles),
             "sbuf_peak_bytes": max(profile.sbuf_peak_bytes for profile in profiles),
             "instruction_count": sum(profile.instruction_count for profile in profiles),

@@ -6,8 +6,6 @@ from typing import Any
 
 from nkilib.errors import NkilibError
 
-MODEL_ERROR = 0.15  # two modelled times that are closer than this cannot be told apart
-
 
 class DoesNotRunError(NkilibError):
     """Raised by a row's `measure` when its kernel cannot run on that chip."""
@@ -24,6 +22,7 @@ class Timing:
     launch_us: float = 0.0  # the part of the time that is the launch
     details: dict[str, Any] = field(default_factory=dict)  # written to the JSON as they are
     peak_roofline_us: float | None = None  # at the data sheet's rate, not the sustained one
+    model_error: float | None = None  # the worst seen for this chip and kind of kernel
 
 
 @dataclass(frozen=True)
@@ -133,8 +132,9 @@ def faster_than(other: Row, factor: float | None = None) -> Goal:
     """At least `factor` times as fast as another row. Without a factor, just compare."""
 
     def reached(timing: Timing) -> str:
-        ratio = other.measure().time_us / timing.time_us
-        if max(ratio, 1 / ratio) < 1 + MODEL_ERROR:
+        theirs = other.measure()
+        ratio = theirs.time_us / timing.time_us
+        if max(ratio, 1 / ratio) < 1 + max(timing.model_error or 0, theirs.model_error or 0):
             return f"{ratio:.2f}x, within the model's error"
         return f"{ratio:.2f}x faster" if ratio > 1 else f"{1 / ratio:.2f}x slower"
 

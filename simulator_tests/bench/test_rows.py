@@ -22,6 +22,7 @@ from nkilib.experimental.attention import swa_fused_cte
 from nkilib.reference import attention_block
 from nkilib.sim import profile
 from nkilib.sim.timing import Chip, get_chip, replay
+from nkilib.sim.timing.accuracy import error_range
 from nkilib.targets import TARGET_VARIABLE, TRN2
 from nkilib.workload import Workload, build_arguments, roofline
 
@@ -45,7 +46,7 @@ OTHER = Row("other", "trn1", 1, lambda: Timing(100.0))
     ],
 )
 def test_goals(goal, time_us, met, reached):
-    timing = Timing(time_us, roofline_us=40.0, launch_us=12.0)
+    timing = Timing(time_us, roofline_us=40.0, launch_us=12.0, model_error=0.15)
     result = Row("row", "trn1", 1, lambda: timing, goal).run()
     assert (result.met, result.reached) == (met, reached)
 
@@ -65,6 +66,7 @@ def test_a_row_takes_the_times_of_a_run_with_real_data(monkeypatch):
     result = attention_row("kernel", prefill, SMALL, TRN2).run()
     assert result.timing.time_us == real.time_us
     assert result.timing.in_order_us == replay(real.trace, real.chip.in_order()).time_us
+    assert result.timing.model_error == max(map(abs, error_range(TRN2, real.engine_busy_us)))
     assert result.efficiency == roofline(SMALL, TRN2, 2).time_us / real.time_us
     slower = attention_row("kernel", prefill, SMALL, TRN2, adjust=Chip.with_doubled_latencies)
     doubled = replay(real.trace, real.chip.with_doubled_latencies())

@@ -80,6 +80,7 @@ def test_a_wait_for_a_bank_names_its_last_user():
     assert waits(result)[0].cause == "PSUM space, last used by vector tensor_copy at kernel.py:2"
     assert [(line.source[1], line.count) for line in costliest_lines(result)] == [(2, 12), (1, 12)]
     assert "Bottleneck: vector" in report(result)
+    assert "measured kernels of this kind: -" in report(result)
 
 
 def test_overlapping_spans_go_to_separate_perfetto_threads():

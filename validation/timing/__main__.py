@@ -16,7 +16,7 @@ def main(argv: list[str] | None = None) -> int:
     if args.constants:
         print(constants_table())
         return 0
-    names = {row.name: {row.name, row.name.rstrip("abcd")} for row in ROWS}
+    names = {row.name: {row.name, row.number} for row in ROWS}
     if unknown := set(args.rows).difference(*names.values()):
         parser.error(f"no row {', '.join(sorted(unknown))}; the rows are {', '.join(names)}")
 

@@ -1,7 +1,5 @@
 """Published attention kernels. None scales its scores, which costs nothing on a chip."""
 
-from typing import Any
-
 import nki
 import nki.isa as nisa
 import nki.language as nl
@@ -19,15 +17,9 @@ from validation.timing.tiles import (
     psum,
     reduced,
     sbuf,
+    scalar_copy,
     transposed,
 )
-
-
-def _scalar_copy(src: Tensor, dtype: Any, dst: Tensor = None) -> Tensor:
-    """A copy whose engine the source leaves open. Scalar is the less loaded one here."""
-    dst = sbuf(src.shape, dtype) if dst is None else dst
-    nisa.activation(dst=dst, op=nl.copy, data=src)
-    return dst
 
 
 def _exp_with_sum(dst: Tensor, scores: Tensor, minus_max: Tensor, total: Tensor) -> None:
@@ -45,12 +37,12 @@ def whole_rows(q: Tensor, k: Tensor, v: Tensor, fused_sum: bool = False) -> Tens
     values = [sbuf((TILE, d), nl.bfloat16) for _ in tiles]
     for j in tiles:
         nisa.dma_copy(dst=values[j], src=v[part(j), :])
-    queries = [_scalar_copy(transposed(load(q[part(i), :])), nl.bfloat16) for i in tiles]
-    keys = [_scalar_copy(transposed(load(k[part(j), :])), nl.bfloat16) for j in tiles]
+    queries = [scalar_copy(transposed(load(q[part(i), :])), nl.bfloat16) for i in tiles]
+    keys = [scalar_copy(transposed(load(k[part(j), :])), nl.bfloat16) for j in tiles]
     for i in tiles:
         scores, maxima = sbuf((TILE, tokens)), sbuf((TILE, len(tiles)))
         for j in tiles:
-            piece = _scalar_copy(product([queries[i]], [keys[j]]), nl.float32, scores[:, part(j)])
+            piece = scalar_copy(product([queries[i]], [keys[j]]), nl.float32, scores[:, part(j)])
             nisa.tensor_reduce(dst=maxima[:, j : j + 1], op=nl.maximum, data=piece, axis=1)
         minus_max = reduced(nl.maximum, maxima, negate=True)
         if fused_sum:
@@ -59,8 +51,8 @@ def whole_rows(q: Tensor, k: Tensor, v: Tensor, fused_sum: bool = False) -> Tens
         else:
             exact = sbuf(scores.shape)
             nisa.activation(dst=exact, op=nl.exp, data=scores, bias=minus_max)
-            total, weights = reduced(nl.add, exact), _scalar_copy(exact, nl.bfloat16)
-        weights_t = [_scalar_copy(transposed(weights[:, part(j)]), nl.bfloat16) for j in tiles]
+            total, weights = reduced(nl.add, exact), scalar_copy(exact, nl.bfloat16)
+        weights_t = [scalar_copy(transposed(weights[:, part(j)]), nl.bfloat16) for j in tiles]
         nisa.dma_copy(dst=out[part(i), :], src=divided(product(weights_t, values), total))
     return out
 
@@ -92,11 +84,11 @@ def through_hbm(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     for i in tiles:
         nisa.dma_copy(dst=weights[part(i), :], src=divided(load(exact[part(i), :]), totals[i]))
     for j in tiles:
-        tile = _scalar_copy(transposed(values[:, part(j)]), nl.float32)
+        tile = scalar_copy(transposed(values[:, part(j)]), nl.float32)
         nisa.dma_copy(dst=values_t[part(j), :], src=tile)
     for i in tiles:
         for j in tiles:
-            tile = _scalar_copy(transposed(load(weights[part(i), part(j)])), nl.float32)
+            tile = scalar_copy(transposed(load(weights[part(i), part(j)])), nl.float32)
             nisa.dma_copy(dst=weights_t[j, i], src=tile)
     for i in tiles:
         pairs = [(load(weights_t[j, i]), load(values_t[part(j), :])) for j in tiles]
@@ -113,7 +105,7 @@ def tile_by_tile(q: Tensor, k: Tensor, v: Tensor, own_maximum: bool) -> Tensor:
     """
     tiles, banks = range(q.shape[1] // TILE), range(q.shape[1] // BANK)
     out, queries, keys = hbm((q.shape[1], TILE)), load(q), load(k)
-    values = [_scalar_copy(transposed(load(v[:, part(j)])), nl.bfloat16) for j in tiles]
+    values = [scalar_copy(transposed(load(v[:, part(j)])), nl.bfloat16) for j in tiles]
     for i in tiles:
         query, kept = queries[:, part(i)], []
         if own_maximum or i == 0:
@@ -131,8 +123,8 @@ def tile_by_tile(q: Tensor, k: Tensor, v: Tensor, own_maximum: bool) -> Tensor:
             weights = sbuf((TILE, TILE), nl.bfloat16)
             nisa.activation(dst=weights, op=nl.exp, data=scores[:, part(within)], bias=minus_max)
             nisa.tensor_reduce(dst=sums[:, j : j + 1], op=nl.add, data=weights, axis=1)
-            weights_t = _scalar_copy(transposed(weights), nl.bfloat16)
-            nisa.nc_matmul(dst=result, stationary=weights_t, moving=values[j], accumulate=j > 0)
+            weights_t = scalar_copy(transposed(weights), nl.bfloat16)
+            nisa.nc_matmul(dst=result, stationary=weights_t, moving=values[j])
         nisa.dma_copy(dst=out[part(i), :], src=divided(result, reduced(nl.add, sums)))
     return out
 

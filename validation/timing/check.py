@@ -1,11 +1,14 @@
 """Models each published row, and judges the errors."""
 
 from dataclasses import dataclass
+from itertools import product
 from statistics import median
 
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import get_chip, replay
+from nkilib.sim.timing.accuracy import BOUNDS, Bound
 from nkilib.sim.timing.chips import CONSTANTS, TARGETS
+from validation.default_mode import default_mode
 from validation.timing.rows import Row
 
 TENSOR_BOUND_LIMIT = 0.10  # on trn2
@@ -57,7 +60,8 @@ def model(row: Row, *, quick: bool = False) -> Result:
     shrink = row.shrink if quick else 1
     kernel, args = row.launch(shrink=shrink) if shrink > 1 else row.launch()
     chip = get_chip(row.target)
-    trace = trace_kernel(kernel, args, {}, target=chip.target, compute=False)[1]
+    with default_mode():
+        trace = trace_kernel(kernel, args, {}, target=chip.target, compute=False)[1]
     figures = [row.figure(replay(trace, variant)) for variant in (chip, chip.in_order())]
     repeated_launches_us = (shrink - 1) * chip.launch_ns / 1000
     return Result(row, *(shrink * figure - repeated_launches_us for figure in figures))
@@ -67,15 +71,33 @@ def _median_error(results: list[Result]) -> float:
     return median(abs(result.error) for result in results)
 
 
+def by_kind(results: list[Result]) -> dict[tuple[str, Bound], list[Result]]:
+    """The whole kernels among the results, by chip and by what bounds them."""
+    names = [target.name for target in TARGETS]
+    kinds: dict[tuple[str, Bound], list[Result]] = {kind: [] for kind in product(names, BOUNDS)}
+    for result in results:
+        if result.row.is_whole_kernel:
+            kinds[result.row.target, result.row.bound].append(result)
+    return {kind: rows for kind, rows in kinds.items() if rows}
+
+
+def error_range(results: list[Result]) -> tuple[float, float]:
+    errors = [round(result.error, 2) + 0.0 for result in results]  # + 0.0 drops the sign of -0.0
+    return min(errors), max(errors)
+
+
 def summary(results: list[Result]) -> list[str]:
-    """Median errors per chip, of all rows and of those that nothing was fitted to."""
-    lines = []
-    for target in sorted({result.row.target for result in results}):
-        rows = [result for result in results if result.row.target == target]
-        line = f"{target}: median error {_median_error(rows):.0%} over {len(rows)} rows"
-        if unfitted := [result for result in rows if not result.row.fitted]:
-            line += f", {_median_error(unfitted):.0%} over the {len(unfitted)} not fitted to"
-        lines.append(f"{line}; {sum(result.is_miss for result in rows)} missed")
+    """A Markdown table of the error for each chip and kind of kernel."""
+    lines = [
+        "| Chip | Bound by | Kernels | Of them held out | Median error | Range |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    for (target, bound), rows in by_kind(results).items():
+        held_out, (low, high) = sum(not result.row.fitted for result in rows), error_range(rows)
+        lines.append(
+            f"| {target} | {BOUNDS[bound]} | {len(rows)} | {held_out} | {_median_error(rows):.0%} "
+            f"| {low:+.0%} to {high:+.0%} |"
+        )
     return lines
 
 

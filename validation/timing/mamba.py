@@ -21,9 +21,7 @@ def _times_row(data: Tensor, row: Tensor, ones: Tensor) -> Tensor:
     loaded, spread = load(row), psum(data.shape)
     for i in range(data.shape[1] // BANK):
         bank = part(i, BANK)
-        nisa.nc_matmul(
-            dst=spread[:, bank], stationary=ones, moving=loaded[:, bank], accumulate=False
-        )
+        nisa.nc_matmul(dst=spread[:, bank], stationary=ones, moving=loaded[:, bank])
     return combined(nl.multiply, data, spread)
 
 

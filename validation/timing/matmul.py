@@ -1,10 +1,28 @@
-"""`left.T @ right` at each stage of AWS's tutorials: left is [K, M], right is [K, N]."""
+"""`left.T @ right` in the tilings that were measured: left is [K, M], right is [K, N]."""
 
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from validation.timing.tiles import BANK, TILE, Tensor, evict, hbm, load, part, product, psum, sbuf
+from validation.timing.tiles import (
+    BANK,
+    TILE,
+    Tensor,
+    combined,
+    evict,
+    hbm,
+    load,
+    part,
+    product,
+    psum,
+    reduced,
+    sbuf,
+    scalar_copy,
+    transposed,
+)
+
+_PREBUILT = nisa.dge_mode.none
+_BLOCK = 1024
 
 
 @nki.jit
@@ -17,7 +35,7 @@ def reloading(left: Tensor, right: Tensor) -> Tensor:
             for k in range(left.shape[0] // TILE):
                 stationary = load(left[part(k), part(m)])
                 moving = load(right[part(k), part(n, BANK)])
-                nisa.nc_matmul(dst=total, stationary=stationary, moving=moving, accumulate=k > 0)
+                nisa.nc_matmul(dst=total, stationary=stationary, moving=moving)
             nisa.dma_copy(dst=out[part(m), part(n, BANK)], src=evict(total, out.dtype))
     return out
 
@@ -71,6 +89,80 @@ def blocked(left: Tensor, right: Tensor, block_m: int, block_n: int, block_k: in
             for j, total in enumerate(row):
                 nisa.tensor_copy(dst=packed[:, part(j, BANK)], src=total)
             nisa.dma_copy(dst=out[part(m), part(n, width)], src=packed)
+    return out
+
+
+@nki.jit
+def wide_loads(left: Tensor, right: Tensor, tiles: int, width: int) -> Tensor:
+    """`width` right columns stay in SBUF. Each left load feeds `tiles` accumulators."""
+    out = hbm((left.shape[1], right.shape[1]))
+    depth = range(left.shape[0] // TILE)
+    for n in range(right.shape[1] // width):
+        moving = _column(right, n, width, depth)
+        for m in range(left.shape[1] // (tiles * TILE)):
+            totals = [psum((TILE, width)) for _ in range(tiles)]
+            for k in depth:
+                loaded = load(left[part(k), part(m, tiles * TILE)])
+                for i, total in enumerate(totals):
+                    nisa.nc_matmul(dst=total, stationary=loaded[:, part(i)], moving=moving[k])
+            for i, total in enumerate(totals, m * tiles):
+                nisa.dma_copy(dst=out[part(i), part(n, width)], src=evict(total, out.dtype))
+    return out
+
+
+def _times_right(lefts: list[list[Tensor]], right: Tensor, out: Tensor) -> None:
+    """Multiply resident row tiles, `lefts[m][k]`, by 1024 right columns at a time."""
+    for start in range(0, right.shape[1], _BLOCK):
+        columns = slice(start, min(start + _BLOCK, right.shape[1]))
+        rights = [load(right[part(k), columns], _PREBUILT) for k in range(len(lefts[0]))]
+        width = rights[0].shape[1]
+        for m, stationary in enumerate(lefts):
+            result = sbuf((TILE, width))
+            for first in range(0, width, BANK):
+                bank = slice(first, min(first + BANK, width))
+                total = product(stationary, [tile[:, bank] for tile in rights])
+                scalar_copy(total, out.dtype, result[:, bank])
+            nisa.dma_copy(dst=out[part(m), columns], src=result, dge_mode=_PREBUILT)
+
+
+@nki.jit
+def square_blocks(left: Tensor, right: Tensor) -> Tensor:
+    """Blocks of 1024 x 1024 outputs, each summed over all of K in PSUM."""
+    out = hbm((left.shape[1], right.shape[1]))
+    for m in range(left.shape[1] // _BLOCK):
+        rows = part(m, _BLOCK)
+        loaded = [load(left[part(k), rows], _PREBUILT) for k in range(left.shape[0] // TILE)]
+        lefts = [[tile[:, part(i)] for tile in loaded] for i in range(_BLOCK // TILE)]
+        _times_right(lefts, right, out[rows, :])
+    return out
+
+
+def _normalised_tiles(rows: Tensor) -> list[Tensor]:
+    """RMSNorm of [128, 1024] in HBM, as eight transposed tiles."""
+    x, sums, factor = load(rows, _PREBUILT), [], sbuf((TILE, 1))
+    for half in (part(0, BANK), part(1, BANK)):
+        squares, shares = sbuf((TILE, BANK)), sbuf((TILE, BANK))
+        nisa.activation(dst=squares, op=nl.square, data=x[:, half])
+        nisa.activation(dst=shares, op=nl.copy, data=squares, scale=1 / _BLOCK)
+        sums.append(reduced(nl.add, shares))
+    nisa.activation(dst=factor, op=nl.rsqrt, data=combined(nl.add, *sums))
+    tiles = []
+    for half in (part(0, BANK), part(1, BANK)):
+        scaled = sbuf((TILE, BANK))
+        nisa.activation(dst=scaled, op=nl.copy, data=x[:, half], scale=factor)
+        for k in range(BANK // TILE):
+            tiles.append(scalar_copy(transposed(scaled[:, part(k)]), x.dtype))
+    return tiles
+
+
+@nki.jit
+def after_rmsnorm(x: Tensor, right: Tensor) -> Tensor:
+    """`rmsnorm(x) @ right` in the blocks of `square_blocks`; x is [M, 1024]."""
+    out = hbm((x.shape[0], right.shape[1]))
+    for m in range(x.shape[0] // _BLOCK):
+        rows = x[part(m, _BLOCK), :]
+        lefts = [_normalised_tiles(rows[part(i), :]) for i in range(_BLOCK // TILE)]
+        _times_right(lefts, right, out[part(m, _BLOCK), :])
     return out
 
 

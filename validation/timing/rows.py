@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 from ml_dtypes import bfloat16
 
 from nkilib.sim.timing import Profile
-from validation.timing import attention, mamba, matmul, streaming
+from nkilib.sim.timing.accuracy import Bound
+from validation.timing import attention, elementwise, mamba, matmul, streaming
 
 Launch = tuple[Any, tuple[Any, ...]]  # a kernel and its arguments
-Bound = Literal["tensor", "vector", "dma"]
+Shapes = Callable[[int], list[tuple[int, int]]]  # of the arguments, given `shrink`
 
 _REPEATS = 400
 _READ_BYTES = 872e6
@@ -39,6 +41,15 @@ class Row:
     # If over 1, `launch(shrink=n)` runs one n-th of a long uniform outer loop, for the tests.
     shrink: int = 1
     gated: bool = True  # a miss may fail the check; the further rows are only reported
+
+    @property
+    def number(self) -> str:
+        return self.name.rstrip(ascii_lowercase)
+
+    @property
+    def is_whole_kernel(self) -> bool:
+        """False for an interval, a rate or one phase."""
+        return self.figure is _total_us
 
 
 def _zeros(*shape: int, dtype: Any = np.float32) -> Any:
@@ -178,7 +189,9 @@ def _compute_rows() -> list[Row]:
     for letter, tokens, us in zip("abc", (256, 1024, 4096), (90, 316, 2207), strict=True):
         what, launch = f"causal attention, {tokens} tokens, two cores", partial(_causal, tokens)
         shrink = 8 if tokens == 4096 else 1
-        rows.append(Row(f"12{letter}", what, "trn2", "dma", us, "us", "E", launch, shrink=shrink))
+        rows.append(
+            Row(f"12{letter}", what, "trn2", "vector", us, "us", "E", launch, shrink=shrink)
+        )
     launch = partial(_whole_rows, False)
     return [
         *rows,
@@ -246,8 +259,79 @@ def _further_rows() -> list[Row]:
     return [replace(row, gated=False) for row in rows]
 
 
-def _order(row: Row) -> tuple[int, str]:
-    return int(row.name.rstrip("abcd")), row.name
+def _sustained_rows() -> list[Row]:
+    """Rates kept up over many runs on trn1 and inf2, each turned into the time of one run."""
+    side, read_bytes = 8192, 2**31
+
+    def product(name: str, chip: str, bound: Bound, tflops: float, tiles: int, width: int) -> Row:
+        def launch(shrink: int = 1) -> Launch:
+            operands = (_zeros(side, n, dtype=bfloat16) for n in (side, side // shrink))
+            return matmul.wide_loads, (*operands, tiles, width)
+
+        what = f"bf16 matmul, left loads {tiles * 128} wide, moving size {width}"
+        us, fitted = 2 * side**3 / tflops / 1e6, name.endswith("a")
+        return Row(name, what, chip, bound, us, "us", "N", launch, fitted, shrink=16)
+
+    def read(name: str, gb_per_s: float, width: int) -> Row:
+        def launch(shrink: int = 1) -> Launch:
+            count = read_bytes // (128 * width * 2 * shrink)
+            return streaming.sum_all, (_zeros(count, 128, width, dtype=bfloat16),)
+
+        what, us = f"read and sum 2 GiB in [128, {width}] tiles", read_bytes / gb_per_s / 1e3
+        return Row(name, what, "trn1", "dma", us, "us", "N", launch, shrink=32)
+
+    return [
+        product("22a", "trn1", "tensor", 78.6, 8, 512),
+        product("22b", "trn1", "tensor", 71.72, 4, 512),
+        product("22c", "trn1", "tensor", 61.86, 8, 256),
+        product("22d", "trn1", "dma", 51.80, 2, 512),
+        product("22e", "trn1", "dma", 28.16, 1, 512),
+        product("23a", "inf2", "tensor", 56.85, 8, 512),
+        read("24a", 269.5, 2048),
+        read("24b", 208.4, 512),
+    ]
 
 
-ROWS = sorted([*_matmul_rows(), *_streaming_rows(), *_compute_rows(), *_further_rows()], key=_order)
+def _fp32_rows() -> list[Row]:
+    """The kernels of source A for which the compiler neither spilled nor changed the loads."""
+
+    def row(name: str, what: str, us: float, kernel: Any, shrink: int, shapes: Shapes) -> Row:
+        def launch(shrink: int = 1) -> Launch:
+            return kernel, tuple(_zeros(*shape) for shape in shapes(shrink))
+
+        bound: Bound = "tensor" if "matmul" in what else "vector"
+        what = f"fp32 {what}"
+        return Row(
+            name, what, "trn1", bound, us, "us", "A", launch, shrink=shrink, gated=bound == "tensor"
+        )
+
+    def blocks(n: int) -> list[tuple[int, int]]:
+        return [(2048, 4096 // n), (2048, 10944)]
+
+    def normed(n: int) -> list[tuple[int, int]]:
+        return [(4096 // n, 1024), (1024, 2048)]
+
+    def rotated(n: int) -> list[tuple[int, int]]:
+        return [(rows, 2**18 // n) for rows in (128, 64, 64)]
+
+    return [
+        row("25", "matmul, blocks of 1024 x 1024", 9610, matmul.square_blocks, 4, blocks),
+        row("26", "RMSNorm and matmul", 1056, matmul.after_rmsnorm, 1, normed),
+        row("27", "RoPE", 4333, elementwise.rope, 8, rotated),
+        row("28", "SiLU", 1333, elementwise.silu, 1, lambda _: [(4096, 7168)]),
+        # The source masks off half of the last 128 rows, which saves its instructions no time.
+        row("29", "AdamW", 2000, elementwise.adamw, 2, lambda n: [(11008 // n, 2048)] * 4),
+    ]
+
+
+ROWS = sorted(
+    [
+        *_matmul_rows(),
+        *_streaming_rows(),
+        *_compute_rows(),
+        *_further_rows(),
+        *_sustained_rows(),
+        *_fp32_rows(),
+    ],
+    key=lambda row: (int(row.number), row.name),
+)

@@ -4,7 +4,18 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from validation.timing.tiles import TILE, Tensor, combined, evict, hbm, load, part, sbuf, transposed
+from validation.timing.tiles import (
+    TILE,
+    Tensor,
+    combined,
+    evict,
+    hbm,
+    load,
+    part,
+    reduced,
+    sbuf,
+    transposed,
+)
 
 
 @nki.jit
@@ -46,6 +57,16 @@ def read_all(a: Tensor) -> Tensor:
     for i in range(core, a.shape[0], cores):
         tile = load(a[i], nisa.dge_mode.hwdge)
     nisa.dma_copy(dst=out[core], src=tile[:, 0:1])
+    return out
+
+
+@nki.jit
+def sum_all(a: Tensor) -> Tensor:
+    """Load each of the tiles `a[i]`, and sum them all along their rows."""
+    total, out = reduced(nl.add, load(a[0])), hbm((TILE, 1))
+    for i in range(1, a.shape[0]):
+        total = combined(nl.add, total, reduced(nl.add, load(a[i])))
+    nisa.dma_copy(dst=out, src=total)
     return out
 
 

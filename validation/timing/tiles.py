@@ -50,8 +50,15 @@ def product(stationary: list[Tensor], moving: list[Tensor]) -> Tensor:
     """Sum `stationary[k].T @ moving[k]` in PSUM."""
     result = psum((stationary[0].shape[1], moving[0].shape[1]))
     for k in range(len(stationary)):
-        nisa.nc_matmul(dst=result, stationary=stationary[k], moving=moving[k], accumulate=k > 0)
+        nisa.nc_matmul(dst=result, stationary=stationary[k], moving=moving[k])
     return result
+
+
+def scalar_copy(src: Tensor, dtype: Any, dst: Tensor = None) -> Tensor:
+    """A copy whose engine the source leaves open. Scalar is the less loaded one here."""
+    dst = sbuf(src.shape, dtype) if dst is None else dst
+    nisa.activation(dst=dst, op=nl.copy, data=src)
+    return dst
 
 
 def reduced(op: Any, data: Tensor, negate: bool = False) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from nkilib.errors import ConfigError
+from nkilib.sim.timing.accuracy import error_range
 from nkilib.sim.timing.model import ENGINES, Profile, exclusive_ns
 from nkilib.sim.timing.steps import SEQUENCERS, Step
 
@@ -143,6 +144,15 @@ def _throttled_us(profile: Profile) -> float:
     return sum(lost) / 1000
 
 
+def _accuracy(profile: Profile) -> str:
+    errors = error_range(profile.chip.target, profile.engine_busy_us)
+    if errors is None:
+        return f"A projection: no measurement of {profile.chip.target.name} has checked the model"
+    return (
+        f"Error of the model on measured kernels of this kind: {errors[0]:+.0%} to {errors[1]:+.0%}"
+    )
+
+
 def report(profile: Profile, *, engine: str = "tensor", top: int = 8) -> str:
     """Summarise a profile, with its `top` costliest lines and reasons why `engine` waited."""
     time_us, busy_us = profile.time_us, profile.engine_busy_us
@@ -152,6 +162,7 @@ def report(profile: Profile, *, engine: str = "tensor", top: int = 8) -> str:
         f"{profile.instruction_count:,} instructions, {profile.hbm_bytes / 1e6:.2f} MB of HBM "
         f"traffic, SBUF peak {profile.sbuf_peak_bytes:,} bytes per partition",
         f"Bottleneck: {profile.bottleneck}, busy {busy_us[profile.bottleneck] / time_us:.0%}",
+        _accuracy(profile),
         "",
         "Engine    busy us  share",
         *(f"{name:<7}{busy_us[name]:>10.1f}{busy_us[name] / time_us:>7.0%}" for name in ENGINES),
