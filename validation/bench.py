@@ -3,27 +3,27 @@
 import argparse
 import contextlib
 import io
-import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from nkilib.bench.attention import attention_row, decode, prefill
-from nkilib.bench.modelled import model
+from nkilib.bench.modelled import KernelCall, model
 from nkilib.bench.results import DoesNotRunError, Row, Section, Timing, faster_than
 from nkilib.cli import bench
 from nkilib.errors import NkilibError
 from nkilib.sim import SimulationError
 from nkilib.sim.kernel import jit
-from nkilib.sim.run import STRICT_VARIABLE
-from nkilib.targets import TRN1, TRN2, Target
-from nkilib.workload import DECODE, HEADLINE, Workload, roofline
+from nkilib.targets import INF2, TRN1, TRN2, Target
+from nkilib.workload import DECODE, HEADLINE, Workload, placeholder_arguments, roofline
 from validation.conformance import decode as aws_decode
 from validation.conformance import prefill as aws_prefill
 from validation.conformance.case import Call, Library
+from validation.default_mode import default_mode
 
 # AWS's kernels need a multiple of 128, and NxD Inference pads GPT-OSS to this. Ours gets it too.
 PADDED_HIDDEN = 3072
@@ -31,42 +31,69 @@ PREFILL = replace(HEADLINE, hidden=PADDED_HIDDEN)
 # attention_block_tkg takes one KV head, and NxD Inference gives it a flat bf16 cache of one window.
 STEP = replace(DECODE, hidden=PADDED_HIDDEN, q_heads=8, kv_heads=1, cache_dtype="bf16")
 
+AS_SHIPPED = "AWS's swa_fused_cte, as shipped"
+SBUF_LEFT_FREE = "AWS's swa_fused_cte, SBUF addresses left to the compiler"
+_FUSED_MODULE = "experimental.attention.swa_fused_cte"
 
-def _unfused_prefill(library: Library, w: Workload) -> list[Call]:
+
+def _launches(*calls: Call) -> list[KernelCall]:
+    return [(call.kernel, call.arguments) for call in calls]
+
+
+def _fused_prefill(library: Library, w: Workload) -> list[KernelCall]:
+    kernel = library.get(f"{_FUSED_MODULE}.swa_fused_cte")
+    return [(kernel, placeholder_arguments(w))]
+
+
+@contextlib.contextmanager
+def _sbuf_left_free() -> Iterator[None]:
+    """Ignore the addresses that a kernel gives its SBUF tiles."""
+    import nki.language as nl
+
+    ndarray = nl.ndarray
+
+    def unplaced(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("buffer") is nl.sbuf:
+            kwargs.pop("address", None)
+        return ndarray(*args, **kwargs)
+
+    with mock.patch.object(nl, "ndarray", unplaced):
+        yield
+
+
+def _unfused_prefill(library: Library, w: Workload) -> list[KernelCall]:
     """NxD Inference's three calls. What it leaves to the compiler around them is not counted."""
     shape = {"tokens": w.tokens, "q_heads": w.q_heads, "d_head": w.d_head}
     heads = {"kv_heads": w.kv_heads, **shape}
-    return [
+    return _launches(
         aws_prefill.qkv(library, hidden=w.hidden, rope=True, **heads),
         aws_prefill.attention_cte(
             library, window=w.window, sinks=True, transposed_output=True, **heads
         ),
         aws_prefill.output_projection_cte(library, hidden=w.hidden, **shape),
-    ]
+    )
 
 
-def _fused_decode(library: Library, w: Workload) -> list[Call]:
+def _fused_decode(library: Library, w: Workload) -> list[KernelCall]:
     shape = {"batch": w.batch, "hidden": w.hidden, "q_heads": w.q_heads, "d_head": w.d_head}
-    return [aws_decode.attention_block_tkg(library, cores=2, context=w.window, **shape)]
+    return _launches(aws_decode.attention_block_tkg(library, cores=2, context=w.window, **shape))
 
 
 def _aws_row(
     name: str,
-    build: Callable[[Library, Workload], list[Call]],
+    build: Callable[[Library, Workload], list[KernelCall]],
     library: Library,
     workload: Workload,
     target: Target,
+    setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> Row:
     @cache
     def measure() -> Timing:
         bound = roofline(workload, target, target.max_cores)
-        # Strict mode holds our own cautious readings; and the library logs its tiling.
-        with (
-            mock.patch.dict(os.environ, {STRICT_VARIABLE: "0"}),
-            contextlib.redirect_stdout(io.StringIO()),
-        ):
+        # The library logs its tiling.
+        with default_mode(), setting(), contextlib.redirect_stdout(io.StringIO()):
             try:
-                calls = [(jit(call.kernel), call.arguments) for call in build(library, workload)]
+                calls = [(jit(kernel), given) for kernel, given in build(library, workload)]
                 return model(target, target.max_cores, calls, bound)
             except ModuleNotFoundError as error:  # AWS builds the decode mask with torch
                 raise DoesNotRunError(f"install {error.name}") from error
@@ -76,6 +103,20 @@ def _aws_row(
                 raise DoesNotRunError(f"uses an instruction that {target.name} lacks") from error
 
     return Row(name, target.name, target.max_cores, measure)
+
+
+def fused_peer_section(library: Library, workload: Workload = HEADLINE) -> Section:
+    def theirs(name: str, target: Target, *setting: Any) -> Row:
+        return _aws_row(name, _fused_prefill, library, workload, target, *setting)
+
+    def ours(name: str, other: Row) -> Row:
+        return attention_row(name, prefill, workload, TRN2, faster_than(other, 1))
+
+    shipped, free = theirs(AS_SHIPPED, TRN2), theirs(SBUF_LEFT_FREE, TRN2, _sbuf_left_free)
+    rows = [theirs(AS_SHIPPED, target) for target in (TRN1, INF2)]
+    rows += [shipped, ours("ours, against it as shipped", shipped)]
+    rows += [free, ours("ours, against it without addresses", free)]
+    return Section("fused_peer", "Against AWS's own swa_fused_cte, at the headline", rows)
 
 
 def peer_section(library: Library) -> Section:
@@ -89,7 +130,22 @@ def peer_section(library: Library) -> Section:
         theirs = _aws_row(f"AWS's attention_block_tkg, {size}", _fused_decode, library, step, TRN2)
         goal = faster_than(theirs, 1.15)
         rows += [theirs, attention_row(f"swa_fused_tkg, {size}", decode, step, TRN2, goal)]
-    return Section("peers", f"Against AWS's kernels, at hidden size {PADDED_HIDDEN}", rows)
+    return Section(
+        "peers",
+        f"Against NxD Inference's kernels, at hidden size {PADDED_HIDDEN}",
+        rows,
+    )
+
+
+def sections(checkout: Path | None) -> list[Section]:
+    """The comparisons that a checkout, or else the installed SDK, has the kernels for."""
+    if checkout is None:
+        # Beside the SDK, the name of AWS's fused kernel leads to ours.
+        return [peer_section(Library())] if Library.is_installed() else []
+    library = Library(checkout)
+    fused = checkout.joinpath("src", "nkilib_src", "nkilib", *_FUSED_MODULE.split("."))
+    has_fused = fused.with_suffix(".py").is_file()
+    return [*([fused_peer_section(library)] if has_fused else []), peer_section(library)]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -102,8 +158,7 @@ def main(argv: list[str] | None = None) -> int:
     bench.add_arguments(parser)
     args = parser.parse_args(argv)
     try:
-        has_peers = args.library or Library.is_installed()
-        return bench.run(args, [peer_section(Library(args.library))] if has_peers else [])
+        return bench.run(args, sections(args.library))
     except (NkilibError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

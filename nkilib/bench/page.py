@@ -22,6 +22,16 @@ def require_markers(page: Path, keys: Iterable[str]) -> None:
             )
 
 
+def read_table(page: Path, key: str) -> dict[tuple[str, str], dict[str, str]]:
+    """The cells of a block's table, by row and chip and then by heading."""
+    found = _block(key).search(page.read_text(encoding="utf-8"))
+    lines = [line for line in (found[0] if found else "").splitlines() if line.startswith("|")]
+    if not lines:
+        raise ConfigError(f"{page} has no {key} table")
+    headings, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return {(row[0], row[1]): dict(zip(headings, row, strict=True)) for row in rows}
+
+
 def refresh(page: Path, blocks: Mapping[str, str]) -> None:
     """Replace the named blocks, and leave the rest of the page as it is."""
     text = page.read_text("utf-8", "surrogateescape")

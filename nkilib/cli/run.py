@@ -106,12 +106,14 @@ def _run_chunk(chip: Launcher, kernel: Any, chunk: Workload, arguments: dict[str
     expected = Expected(arguments, chip.target)
     results, trace = trace_kernel(kernel[chip.cores], (), arguments, target=chip.target)
     verdict, profile = expected.judge(results), replay(trace)
-    bound_us = roofline(chunk, chip.target, chip.cores).time_us
+    bound = roofline(chunk, chip.target, chip.cores)
+    bound_us, peak_us = bound.time_us, bound.peak_time_us
+    of_peak = f"; {peak_us / profile.time_us:.0%} of the peak rate" if peak_us < bound_us else ""
     loads = (f"{name} {us / profile.time_us:.0%}" for name, us in profile.engine_busy_us.items())
     print(f"  worst token's error  {verdict.output_error:.2%}")
     print(
         f"  modelled time        {profile.time_us:.0f} us "
-        f"(roofline {bound_us:.0f} us, efficiency {bound_us / profile.time_us:.0%})"
+        f"(roofline {bound_us:.0f} us, efficiency {bound_us / profile.time_us:.0%}{of_peak})"
     )
     print(f"  engine loads         {', '.join(loads)}")
     for problem in verdict.problems:
