@@ -15,6 +15,13 @@ TOLERANCE = 0.02
 _GATED = {
     "prefill": ("headline", "512 tokens", "8/1 heads", "full attention", "unsharded, 64/8 heads"),
     "decode": ("batch 1", "batch 64", "full attention, 8 x 8192"),
+    "linear": (
+        "linear, 4096 tokens",
+        "linear, 4096 tokens, W8A8",
+        "linear, 1 token",
+        "linear, 1 token, borrowed",
+        "linear, 1 token, FP8 weight",
+    ),
 }
 ROWS = {
     f"{section.key}: {row.name}: {row.target}": row
@@ -35,11 +42,12 @@ def counts_of(row):
     }
 
 
-def regressions(counts, recorded):
+def changes(counts, recorded):
+    """Gains count too: one that is not recorded could be lost again unnoticed."""
     return [
-        f"{name} rose from {recorded[name]} to {count} ({count / recorded[name] - 1:+.1%})"
+        f"{name} went from {recorded[name]} to {count} ({count / recorded[name] - 1:+.1%})"
         for name, count in counts.items()
-        if count > recorded[name] * (1 + TOLERANCE)
+        if abs(count - recorded[name]) > recorded[name] * TOLERANCE
     ]
 
 
