@@ -107,10 +107,15 @@ class Pages(Addressing):
 
     def enlarge(self, max_seqs: int, num_blocks: int) -> None:
         super().enlarge(max_seqs, num_blocks)
-        self.pool.enlarge(self.num_blocks)
-        added = max_seqs - len(self.held)
-        self.held += [0] * added
-        self._table = np.pad(self._table, ((0, added), (0, 0)), constant_values=-1)
+        if added := max_seqs - len(self._table):
+            self._table = np.pad(self._table, ((0, added), (0, 0)), constant_values=-1)
+
+    def recount(self, lengths: Mapping[int, int]) -> None:
+        """Let the pool know that exactly these slots hold blocks, for these lengths."""
+        held = [blocks_for(lengths.get(s, 0), self.block_size) for s in range(len(self._table))]
+        blocks = self._table[np.arange(self._table.shape[1]) < np.array(held)[:, None]]
+        self.held = held
+        self.pool.recount(np.bincount(blocks, minlength=self.num_blocks).tolist())
 
     def missing(self, lengths: Mapping[int, int]) -> dict[int, int]:
         """The blocks that each slot lacks for its length. Most decode steps need none."""
@@ -120,6 +125,11 @@ class Pages(Addressing):
     def append(self, slot: int, block: int) -> None:
         self._table[slot, self.held[slot]] = block
         self.held[slot] += 1
+
+    def replace_last(self, slot: int, block: int) -> None:
+        column = self.held[slot] - 1
+        last, self._table[slot, column] = self.block(slot, column), block
+        self.pool.release([last])
 
     def grow(self, lengths: Mapping[int, int]) -> None:
         for slot, count in self.missing(lengths).items():
@@ -153,12 +163,17 @@ class Ring(Addressing):
         if longest is not None:
             self.per_slot = min(self.per_slot, blocks_for(longest, block_size))
         self.num_blocks = max_seqs * self.per_slot
+        # slot: {column: block}, for the columns that the open step keeps outside the slot's share
+        self.moved: dict[int, dict[int, int]] = {}
 
-    def block(self, slot: Any, column: Any) -> Any:
+    def block(self, slot: int, column: int) -> int:
+        return self.moved.get(slot, {}).get(column, self._in_share(slot, column))
+
+    def _in_share(self, slot: Any, column: Any) -> Any:
         return slot * self.per_slot + column % self.per_slot
 
     def tables(self, appends: Appends, width: int) -> np.ndarray:
-        """Names the window before the call and the ring after it, and nothing in between."""
+        """Names the window before the call and the ring after it; in between, only `moved`."""
         slots, starts, stops, origins = appends
         tables = np.full((len(slots), width), -1, np.int32)
         size, seen = self.block_size, self.first_seen(starts)
@@ -167,7 +182,12 @@ class Ring(Addressing):
             columns = (first // size)[:, None] + np.arange(self.per_slot)
             rows, live = np.nonzero(columns < blocks_for(lengths, size)[:, None])
             columns = columns[rows, live]
-            tables[rows, columns - skipped[rows]] = self.block(slots[rows], columns)
+            tables[rows, columns - skipped[rows]] = self._in_share(slots[rows], columns)
+        for slot, blocks in self.moved.items():
+            for row in np.flatnonzero(slots == slot):
+                for column, block in blocks.items():
+                    if seen[row] <= column * size < stops[row]:
+                        tables[row, column - skipped[row]] = block
         return tables
 
     def _block_of_last(self, tokens: int, length: Any) -> Any:
@@ -198,10 +218,6 @@ class Ring(Addressing):
     def shortest_length(self, oldest: int) -> int:
         """The least length whose whole window lies at or after position `oldest`."""
         return oldest + self.window if oldest else 0
-
-    def may_overwrite(self, start: int, stop: int) -> bool:
-        """Whether appending positions start:stop reuses a block of the window before them."""
-        return start > 0 and self.first_kept(stop) > self.first_seen(start)
 
 
 class Strips(Addressing):

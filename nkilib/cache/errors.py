@@ -25,8 +25,12 @@ class SpecError(CacheError, ConfigError):
     """A bad config, layer spec or argument, or a call that the row's kind does not take."""
 
 
+class WeightsError(SpecError):
+    """A layer's weights have the wrong type, shape or device, or sizes that cannot be served."""
+
+
 class SlotError(CacheError):
-    """The slot is unknown, retired, busy in a step, or spoilt by a failed one."""
+    """The slot is unknown, retired, busy in a step, or spoilt by a failed write."""
 
 
 class PoolExhaustedError(CacheError):

@@ -5,12 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from nkilib.cache.addressing import Addressing
+from nkilib.cache.addressing import Addressing, blocks_for
 from nkilib.cache.quantization import Coding
 from nkilib.cache.tensors import Place, on_host
 
 # Raised whenever the same tokens would be stored at other bytes of a plane or a slab.
 LAYOUT_VERSION = 1
+
+_LONGEST_RUN = 256  # blocks, which bounds the temporaries of whatever is done to a run
+
+
+def runs(blocks: list[int]) -> list[tuple[slice, slice]]:
+    """Consecutive block ids as slices, each with its place in `blocks`."""
+    found, first = [], 0
+    for index, block in enumerate(blocks, 1):
+        if index == len(blocks) or blocks[index] != block + 1 or index - first == _LONGEST_RUN:
+            found.append((slice(blocks[first], block + 1), slice(first, index)))
+            first = index
+    return found
 
 
 class Plane:
@@ -43,6 +55,33 @@ class Plane:
         tensor = self._zeros(depth)
         tensor[:, :, : self.tensor.shape[2]] = self.tensor
         return tensor
+
+    @property
+    def depth(self) -> int:
+        return self.tensor.shape[2] * (2 if self.is_packed else 1)
+
+    def _block_runs(self, slot: int, start: int, count: int) -> list[tuple[slice, slice]]:
+        first = start // self.addressing.block_size
+        return runs([self.addressing.block(slot, first + index) for index in range(count)])
+
+    def save(self, slot: int, start: int, stop: int) -> Any:
+        """A copy of the blocks from position `start`, which begins one, with zeros after `stop`."""
+        size = self.addressing.block_size
+        count, rest = blocks_for(stop - start, size), stop % size
+        saved = self.place.zeros((count, *self.tensor.shape[1:]), self.coding.dtype)
+        for blocks, places in self._block_runs(slot, start, count):
+            saved[places] = self.tensor[blocks]
+        if rest:  # padding or an earlier owner may have left NaN there
+            zeros = self.place.zeros(tuple(saved.shape[1:]), self.coding.dtype)
+            row, is_odd = divmod(rest, 2) if self.is_packed else (rest, 0)
+            saved[-1, :, row + is_odd :] = zeros[:, row + is_odd :]
+            if is_odd:
+                saved[-1, :, row, :, 1] = zeros[:, row, :, 1]
+        return saved
+
+    def load(self, slot: int, start: int, saved: Any) -> None:
+        for blocks, places in self._block_runs(slot, start, len(saved)):
+            self.tensor[blocks] = saved[places]
 
     def _runs(self, slot: int, start: int, stop: int) -> Iterator[tuple[tuple[Any, ...], slice]]:
         """Pairs of an index into `tensor`, giving [heads, n, dim], and those n of the tokens.

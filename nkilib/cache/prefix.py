@@ -1,23 +1,22 @@
 """Prefix hits: full-attention blocks are shared, and windows and states come from a snapshot."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections import OrderedDict
+from itertools import compress, takewhile
+from typing import NamedTuple
 
-from nkilib.cache.addressing import blocks_for
+from nkilib.cache.pool import BlockPool
 from nkilib.cache.sequence import Sequence
+from nkilib.cache.snapshots import Snapshot, SnapshotStore
 from nkilib.cache.spec import PagedParams
 from nkilib.cache.storage import Storage
-from nkilib.cache.tensors import copied
+
+_RECENT_KEYS = 2**15  # about 5 MB of host memory, and a million tokens in blocks of 32
 
 
-@dataclass(frozen=True, eq=False)
-class Snapshot:
-    """The rows of a retired sequence that cannot be shared."""
-
-    keys: dict[int, bytes]  # each length at which it can resume, with that prefix's key
-    private: list[Any]  # as `_private` lists them
-    partial: list[Any]  # per paged plane, the unfilled block, if it can resume inside one
-    floors: dict[int, int]
+class _Duplicate(NamedTuple):
+    offered: int
+    published: int
+    key: bytes
 
 
 class PrefixCache:
@@ -25,9 +24,10 @@ class PrefixCache:
         self._storage = storage
         self._pages = storage.pages
         self.block_size = int(params.block_size)
-        self._needs_snapshot = bool(storage.rings or storage.slabs)
-        self._max_snapshots = params.max_snapshots
-        self._snapshots: list[Snapshot] = []  # least recently used first
+        self.snapshots = SnapshotStore(storage, int(params.max_snapshots), self.block_size)
+        self.needs_snapshot = bool(storage.rings or storage.slabs)
+        # The block keys of recent sequences, stored or not, which show where prompts part.
+        self._recent: OrderedDict[bytes, None] = OrderedDict()
 
     @staticmethod
     def of(storage: Storage) -> "PrefixCache | None":
@@ -39,66 +39,113 @@ class PrefixCache:
         params = storage.config.paged
         if params is None or not params.prefix_caching or storage.strips or storage.has_cross:
             return None
-        return PrefixCache(storage, params)
+        prefixes = PrefixCache(storage, params)
+        return None if prefixes.needs_snapshot and not params.max_snapshots else prefixes
 
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for each in self._snapshots for part in each.private + each.partial)
-
-    def publish(self, sequence: Sequence) -> None:
-        """Offer the blocks that have been filled since the last call."""
-        size, full = self.block_size, sequence.identified // self.block_size
-        if self._pages:
-            for column in range(sequence.published, full):
-                block = self._pages.block(sequence.slot, column)
-                self._pages.pool.publish(block, sequence.key((column + 1) * size, size))
+    def publish(self, sequence: Sequence, first_block: int) -> None:
+        """Offer a sequence's full blocks, from `first_block` on."""
+        full = sequence.shareable // self.block_size
+        if pages := self._pages:
+            duplicates = []
+            for column in range(first_block, full):
+                block, key = pages.block(sequence.slot, column), self._key(sequence, column)
+                if (other := pages.pool.find(key)) is None:
+                    pages.pool.publish(block, key)
+                elif other != block:
+                    duplicates.append(_Duplicate(block, other, key))
+            if duplicates:
+                self._choose_among(duplicates, pages.pool)
         sequence.published = full
+
+    def _choose_among(self, duplicates: list[_Duplicate], pool: BlockPool) -> None:
+        """Of two blocks with the same tokens, keep a finite one, and one that a slot holds."""
+        held = [each.published for each in duplicates if pool.references[each.published]]
+        kept = set(self._finite_blocks(held))
+        offers = [each for each in duplicates if each.published not in kept]
+        flags = self._storage.finite_blocks([each.offered for each in offers])
+        for offer in compress(offers, flags):
+            pool.publish(offer.offered, offer.key)
 
     def restore(self, sequence: Sequence) -> None:
         """Give a new sequence its longest prefix. Its last token is left to compute the logits."""
         size, limit = self.block_size, len(sequence.token_ids) - 1
         blocks = self._matching_blocks(sequence, limit)
         length, snapshot = len(blocks) * size, None
-        if self._needs_snapshot:
+        if self.needs_snapshot:
             length, snapshot = self._best_snapshot(sequence, blocks, limit)
-        if self._pages:
+        if self._pages and (blocks or length):
             for block in blocks[: length // size]:
                 self._pages.pool.share(block)
                 self._pages.append(sequence.slot, block)
+            self._pages.pool.protect(blocks)
             self._pages.grow({sequence.slot: length})
         if snapshot:
-            sequence.floors = dict(snapshot.floors)
-            self._snapshots.remove(snapshot)
-            self._snapshots.append(snapshot)
-            for live, saved in zip(self._private(sequence.slot), snapshot.private, strict=True):
-                live[: len(saved)] = saved
-            for live, saved in zip(self._partial(sequence, length), snapshot.partial, strict=False):
-                live[...] = saved
+            self.snapshots.note_hit(snapshot, sequence)
+            snapshot.load(self._storage, sequence)
         sequence.length, sequence.published = length, length // size
+
+    def protect(self, sequence: Sequence, length: int) -> None:
+        """Keep the blocks that a protected snapshot at `length` is useless without."""
+        if self._pages:
+            self.publish(sequence, 0)
+            self._pages.pool.protect(self._matching_blocks(sequence, length))
+
+    def branch_point(self, sequence: Sequence) -> int:
+        """The end of the last whole block that a new prompt shares with a recent sequence."""
+        columns = range((len(sequence.token_ids) - 1) // self.block_size)
+        keys = (self._key(sequence, column) for column in columns)
+        return sum(1 for _ in takewhile(self._recent.__contains__, keys)) * self.block_size
+
+    def remember(self, sequence: Sequence) -> None:
+        """Note a sequence's keys. The last go first, so that what remains is a prefix."""
+        for column in reversed(range(len(sequence.token_ids) // self.block_size)):
+            key = self._key(sequence, column)
+            self._recent[key] = None
+            self._recent.move_to_end(key)
+        while len(self._recent) > _RECENT_KEYS:
+            self._recent.popitem(last=False)
+
+    def _key(self, sequence: Sequence, column: int) -> bytes:
+        return sequence.key((column + 1) * self.block_size, self.block_size)
 
     def _matching_blocks(self, sequence: Sequence, limit: int) -> list[int]:
         blocks: list[int] = []
         if self._pages:
-            for length in range(self.block_size, limit + 1, self.block_size):
-                block = self._pages.pool.find(sequence.key(length, self.block_size))
+            for column in range(limit // self.block_size):
+                block = self._pages.pool.find(self._key(sequence, column))
                 if block is None:
                     break
                 blocks.append(block)
-        return blocks
+        return self._finite_blocks(blocks)
+
+    def _finite_blocks(self, blocks: list[int]) -> list[int]:
+        """A prefix's blocks up to the first non-finite one. That and the rest are withdrawn.
+
+        A block is read once, when a second sequence first wants it, so most are never read.
+        """
+        if not (blocks and self._pages):
+            return blocks
+        pool = self._pages.pool
+        unchecked = [block for block in blocks if block not in pool.checked]
+        flags = zip(unchecked, self._storage.finite_blocks(unchecked), strict=True)
+        bad = next((block for block, is_finite in flags if not is_finite), None)
+        count = len(blocks) if bad is None else blocks.index(bad)
+        for block in blocks[count:]:
+            pool.withdraw(block)
+        pool.checked.update(blocks[:count])
+        return blocks[:count]
 
     def _best_snapshot(
         self, sequence: Sequence, blocks: list[int], limit: int
     ) -> tuple[int, Snapshot | None]:
-        best: tuple[int, Snapshot | None] = (0, None)
-        for snapshot in self._snapshots:
-            for length, key in snapshot.keys.items():
-                if (
-                    best[0] < length <= limit
-                    and key == sequence.key(length, self.block_size)
-                    and self._has_blocks(blocks, length)
-                ):
-                    best = (length, snapshot)
-        return best
+        matches = self.snapshots.matches(sequence, limit)
+        for _, snapshot in matches:
+            if snapshot.is_shared:  # a system prompt is in use even if the hit is further on
+                self.snapshots.touch(snapshot)
+        for length, snapshot in matches:
+            if self._has_blocks(blocks, length) and self.snapshots.check(snapshot):
+                return length, snapshot
+        return 0, None
 
     def _has_blocks(self, blocks: list[int], length: int) -> bool:
         """Whether the full blocks are still cached, with one to spare for an unfilled one."""
@@ -108,46 +155,3 @@ class PrefixCache:
         if full > len(blocks):
             return False
         return not rest or pool.available > sum(not pool.references[b] for b in blocks[:full])
-
-    def keep_tail(self, sequence: Sequence) -> None:
-        """Take a snapshot of a sequence that is about to retire."""
-        if not (self._needs_snapshot and self._max_snapshots):
-            return
-        lengths = self._resumable_lengths(sequence)
-        if not lengths:
-            return
-        keys = {length: sequence.key(length, self.block_size) for length in lengths}
-        private = [copied(part) for part in self._private(sequence.slot, lengths[0])]
-        partial = [copied(part) for part in self._partial(sequence, lengths[0])]
-        self._storage.raise_floors(sequence, sequence.longest)
-        snapshot = Snapshot(keys, private, partial, sequence.floors)
-        others = [each for each in self._snapshots if not each.keys.items() <= keys.items()]
-        self._snapshots = [*others, snapshot][-self._max_snapshots :]
-
-    def _resumable_lengths(self, sequence: Sequence) -> list[int]:
-        """Longest first. A window goes back as far as a rewind could, and a state not at all."""
-        end, size = sequence.identified, self.block_size
-        if self._storage.slabs:
-            return [end] if 0 < end == sequence.longest else []
-        floor = max(
-            ring.shortest_length(self._storage.oldest(sequence, ring, sequence.longest))
-            for ring in self._storage.rings
-        )
-        aligned = list(range(end - end % size, max(floor, 1) - 1, -size))
-        return aligned or ([end] if end >= max(floor, 1) else [])
-
-    def _private(self, slot: int, length: int | None = None) -> list[Any]:
-        """Views of a slot's states and windows, without blocks that `length` has not reached."""
-        views = [slab[slot : slot + 1] for slab in self._storage.slabs]
-        for ring in self._storage.rings:
-            reached = None if length is None else blocks_for(length, ring.block_size)
-            share = slice(ring.block(slot, 0), ring.block(slot + 1, 0))
-            views += [plane.tensor[share][:reached] for plane in self._storage.planes(ring)]
-        return views
-
-    def _partial(self, sequence: Sequence, length: int) -> list[Any]:
-        """Views of the full-attention block that `length` ends inside, if any."""
-        if self._pages is None or length % self.block_size == 0:
-            return []
-        block = self._pages.block(sequence.slot, length // self.block_size)
-        return [plane.tensor[block] for plane in self._storage.planes(self._pages)]

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from nkilib.cache.errors import SpecError
 from nkilib.cache.spec import KVCacheConfig, KVLayerSpec, KVQuantSpec
-from nkilib.cache.tensors import FP8, cast, dtype_name
+from nkilib.cache.tensors import FP8, cast, dtype_name, real_number
 
 # The kernels multiply by a scale and by its reciprocal, in float32.
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
@@ -59,12 +58,10 @@ def resolve_codings(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: s
 
 
 def positive_scale(field: str, scale: Any, layer: int | None = None) -> float:
-    if getattr(scale, "ndim", None) == 0:  # as a checkpoint holds one
-        scale = scale.item()
-    is_number = isinstance(scale, Real) and not isinstance(scale, bool)
-    if not is_number or not _SMALLEST_SCALE <= float(scale) <= 1 / _SMALLEST_SCALE:
+    number = real_number(scale)
+    if number is None or not _SMALLEST_SCALE <= number <= 1 / _SMALLEST_SCALE:
         raise SpecError(field, f"is {scale!r}; it must be a number > 0, in float32's range", layer)
-    return float(scale)
+    return number
 
 
 def _scheme(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: str) -> KVQuantSpec | None:

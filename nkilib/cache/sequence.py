@@ -1,14 +1,19 @@
 """What the cache knows about one admitted sequence."""
 
 import hashlib
-from dataclasses import dataclass, field
-from typing import Any
+import sys
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nkilib._arrays import is_torch
+from nkilib.cache.addressing import Addressing, Ring
 from nkilib.cache.errors import SpecError, is_integer
 from nkilib.cache.tensors import on_host
+
+if TYPE_CHECKING:
+    from nkilib.cache.snapshots import Snapshot
 
 
 def as_token_ids(token_ids: Any) -> np.ndarray:
@@ -38,18 +43,26 @@ def root_key(salt: Any) -> bytes:
     return hashlib.sha3_256(tagged).digest()
 
 
-@dataclass
+@dataclass(eq=False)
 class Sequence:
     slot: int
     token_ids: np.ndarray  # as far as they are known: more or fewer than `length`
     root: bytes  # from its salt
     length: int = 0  # tokens that every row holds
     ahead: dict[int, int] = field(default_factory=dict)  # layer: its length, if `update` added more
+    trusted: int = sys.maxsize  # tokens before the first that was non-finite or skipped a layer
     published: int = 0  # leading blocks that have been offered to the prefix cache
+    pending: dict[int, "Snapshot"] = field(default_factory=dict)  # by length, ascending
+    # Per ring, the position before which blocks are lost, though `length` alone would not say so.
+    floors: dict[Addressing, int] = field(default_factory=dict)
     is_spoilt: bool = False
-    # Per ring, the position before which blocks are lost, if it has ever been longer than it is.
-    floors: dict[int, int] = field(default_factory=dict)
     _chain: list[bytes] = field(default_factory=list)  # the key of each full block so far
+
+    def forked(self, slot: int, block_size: int) -> "Sequence":
+        floors, chain = dict(self.floors), list(self._chain)
+        copy = replace(self, slot=slot, ahead={}, floors=floors, _chain=chain)
+        copy.forget_from(self.length, block_size)
+        return copy
 
     def length_of(self, layer: int) -> int:
         return self.ahead.get(layer, self.length)
@@ -59,9 +72,34 @@ class Sequence:
         return max(self.ahead.values(), default=self.length)
 
     @property
-    def identified(self) -> int:
-        """Tokens that are both stored and known by id."""
-        return min(self.length, len(self.token_ids))
+    def shareable(self) -> int:
+        """Tokens that are stored, known by id and trusted."""
+        return min(self.length, len(self.token_ids), self.trusted)
+
+    def distrust(self, start: int, is_finite: np.ndarray) -> None:
+        """Share nothing from the first non-finite token on. The flags begin at position `start`."""
+        if not is_finite.all():
+            self.trusted = min(self.trusted, start + int(is_finite.argmin()))
+
+    def trust_from(self, length: int) -> None:
+        """The tokens from `length` on have been dropped, and their faults with them."""
+        if self.trusted >= length:
+            self.trusted = sys.maxsize
+
+    def oldest(self, addressing: Addressing, length: int) -> int:
+        """The first position that a row of this length can serve."""
+        return max(self.floors.get(addressing, 0), addressing.oldest(length))
+
+    def raise_floor(self, ring: Ring, position: int) -> None:
+        self.floors[ring] = max(self.floors.get(ring, 0), position)
+
+    def take_back(self, ring: Ring, reached: int) -> None:
+        """Give up a write that may have taken a ring as far as `reached`."""
+        if self.length or self.ahead:
+            self.is_spoilt |= ring.first_kept(reached) > ring.first_seen(self.length)
+            self.raise_floor(ring, ring.first_kept(reached))
+        for snapshot in self.pending.values():
+            snapshot.parts = {}
 
     def key(self, length: int, block_size: int) -> bytes:
         """A SHA-256 chain over the first `length` ids, a block at a time."""
@@ -76,6 +114,7 @@ class Sequence:
 
     def forget_from(self, length: int, block_size: int) -> None:
         """Other tokens may follow a rewind, so the ids past it no longer count."""
-        self.token_ids = self.token_ids[:length]
+        self.pending = {}
         self.published = min(self.published, length // block_size)
         del self._chain[length // block_size :]
+        self.token_ids = self.token_ids[:length]

@@ -28,7 +28,7 @@ class PagedParams:
     block_size: int = 32  # tokens; the kernels take 16, 32, 64 or a multiple of 128
     num_blocks: int = 0  # of full-attention rows; 0 is enough to fill every slot
     prefix_caching: bool = True
-    max_snapshots: int = 8  # retired sequences whose windows and states are kept for a hit
+    max_snapshots: int = 8  # copies of one slot's windows and states that are kept for hits
 
 
 @dataclass(frozen=True)

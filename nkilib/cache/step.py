@@ -1,14 +1,19 @@
 """One forward pass over some sequences: planned once, then read by every layer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nkilib.cache.addressing import Addressing, Appends, Ring, blocks_for, context_bucket
+from nkilib.cache.addressing import Addressing, Appends, blocks_for, context_bucket
 from nkilib.cache.errors import SlotError, SpecError
-from nkilib.cache.storage import Storage
+from nkilib.cache.exits import ExitWatch, WatchedExit
+from nkilib.cache.finite import finite_rows, flags_on_host
+from nkilib.cache.tensors import Place, require_floats
+
+if TYPE_CHECKING:
+    from nkilib.cache.manager import Manager
 
 
 class Piece(NamedTuple):
@@ -44,33 +49,49 @@ class Step:
         priors: The tokens that each had when the step began.
     """
 
-    def __init__(
-        self,
-        storage: Storage,
-        counts: dict[int, int],
-        begin: Callable[["Step"], list[int]],
-        end: Callable[["Step", bool], None],
-    ) -> None:
+    def __init__(self, manager: "Manager", counts: dict[int, int]) -> None:
         self.slots = tuple(counts)
         self.counts = tuple(counts.values())
         self.priors: tuple[int, ...] = ()
-        self._storage = storage
-        self._begin = begin
-        self._end = end
-        self._is_open = False
-        self._served: set[int] = set()
+        self._manager = manager
+        self._storage = manager.storage
+        self._watch = ExitWatch()
+        self._is_entered = False
+        self._may_have_run = False
+        self._cuts: dict[int, list[int]] = {}  # row: new tokens after which a kernel call must end
+        self._served: set[int] = set()  # layers that have taken their view
+        self._unfinished: set[int] = set()  # layers that an `AttentionLayer` began and did not end
+        self._finite: Any = None  # one flag for each new token, on the outputs' device
         self._tables: dict[Any, tuple[Any, Any]] = {}
 
     def __enter__(self) -> "Step":
         if self.priors:
             raise SlotError("step", "has been entered before; call cache.step() again")
-        self.priors = tuple(self._begin(self))
-        self._is_open = True
-        return self
+        try:
+            priors, cuts = self._manager.begin(self)
+            self.priors = tuple(priors)
+            for slot, lengths in cuts.items():
+                row = self.slots.index(slot)
+                self._cuts[row] = [length - priors[row] for length in lengths]
+            self._watch.arm()
+            self._is_entered = self._may_have_run = True
+            return self
+        except BaseException:
+            self._is_entered = self._may_have_run = False
+            raise
 
+    @WatchedExit
     def __exit__(self, error_type: Any, *_: Any) -> None:
-        self._is_open = False
-        self._end(self, error_type is None)
+        try:
+            if self._is_open:
+                self._manager.end(self, error_type is None)
+        except BaseException:
+            self._is_entered = False
+            raise
+
+    @property
+    def _is_open(self) -> bool:
+        return self._is_entered and not self._watch.has_left
 
     def __len__(self) -> int:
         return self._storage.layers
@@ -82,6 +103,7 @@ class Step:
         """A `LayerView` for an attention row, and a `StateView` for a state row."""
         self._require_open()
         if state := self._storage.states.get(self._storage.layer_index(layer)):
+            self._served.add(layer)
             return state
         stored = self._storage.appended_row(layer)
         addressing, k, v = stored.addressing, stored.k, stored.v
@@ -112,6 +134,7 @@ class Step:
         """
         self._require_open()
         addressing = self._storage.appended_row(layer).addressing
+        self._served.add(layer)
         key = (addressing, tuple(pieces), batch, tokens)
         if key not in self._tables:
             self._check_pieces(pieces, batch, tokens)
@@ -123,14 +146,45 @@ class Step:
             self._tables[key] = self._arguments(addressing, appends, batch, span)
         return self._tables[key]
 
-    def _may_have_overwritten(self, layer: int, slot: int) -> bool:
-        """Whether a kernel that was given `step[layer]` could have reused the slot's window."""
-        ring = self._storage.tokens[layer].addressing
+    def check_finite(self, output: Any) -> None:
+        """Share nothing of a sequence from its first non-finite token in `output`, [tokens, ..].
+
+        The attention layer calls this. Call it if you launch kernels on an FP8 cache yourself,
+        since they store an infinity as a finite code. It does not wait for the device.
+        """
+        self._require_open()
+        output = require_floats("output", output)
+        if output.ndim < 2 or len(output) != sum(self.counts) or 0 in output.shape:
+            problem = f"has shape {tuple(output.shape)}; it must be [{sum(self.counts)}, width]"
+            raise SpecError("output", problem)
+        if self._manager.prefixes is None:
+            return
+        flags = finite_rows(output)
+        if self._finite is not None and Place.of(flags) != Place.of(self._finite):
+            flags = Place.of(self._finite).put(flags_on_host(flags))
+        self._finite = flags if self._finite is None else self._finite & flags
+
+    def _finite_tokens(self) -> np.ndarray | None:
+        """The flags of `check_finite`, or None if all are finite."""
+        flags = None if self._finite is None else flags_on_host(self._finite)
+        return None if flags is None or flags.all() else flags
+
+    def _skipped_layers(self) -> set[int]:
+        return set(range(len(self))) - (self._served - self._unfinished)
+
+    def _launched(self, layer: int, pieces: tuple[Piece, ...]) -> None:
+        """A kernel has written these pieces, and no later one."""
+        for row, _, stop in pieces:
+            if stop in self._cuts.get(row, ()):
+                self._manager.reached(self.slots[row], layer, self.priors[row] + stop)
+
+    def _first_intact(self, layer: int, slot: int) -> int:
+        """The first position of a slot that a kernel given `step[layer]` cannot have reused."""
         if layer not in self._served or slot not in self.slots:
-            return False
+            return 0
         row = self.slots.index(slot)
-        start, stop = self.priors[row], self.priors[row] + self.counts[row]
-        return isinstance(ring, Ring) and ring.may_overwrite(start, stop)
+        prior, addressing = self.priors[row], self._storage.tokens[layer].addressing
+        return addressing.first_kept(prior + self.counts[row]) if prior else 0
 
     def _check_pieces(self, pieces: tuple[Piece, ...], batch: int, tokens: int) -> None:
         fit = all(

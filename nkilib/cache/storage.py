@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nkilib.cache.addressing import Addressing, Pages, Ring, Strips
+import numpy as np
+
+from nkilib.cache.addressing import Addressing, Pages, Ring, Strips, blocks_for
 from nkilib.cache.errors import LengthError, PoolExhaustedError, SpecError, whole_number
-from nkilib.cache.planes import Plane
+from nkilib.cache.finite import finite_in_all, finite_rows
+from nkilib.cache.planes import Plane, runs
 from nkilib.cache.pool import BlockUsage
 from nkilib.cache.rows import Slab, StateRow, TokenRow
-from nkilib.cache.sequence import Sequence
 from nkilib.cache.spec import KVCacheConfig
 from nkilib.cache.tensors import Place, lengthened
 
@@ -67,19 +69,20 @@ class Storage:
 
         self.appended = [layer for layer, held in self.tokens.items() if not held.row.is_cross]
         self.has_cross = len(self.appended) < len(self.tokens)
+        self.is_cross_only = not self.appended and not self.states
         self._addressings = list(shared.values())
         self.pages = next((each for each in shared.values() if isinstance(each, Pages)), None)
         self.rings = [each for each in shared.values() if isinstance(each, Ring)]
+        self.windows = {layer: ring for ring in self.rings for layer in self.layers_of(ring)}
         self.strips = [each for each in shared.values() if isinstance(each, Strips)]
 
     @property
     def slabs(self) -> list[Any]:
-        return [
-            slab
-            for state in self.states.values()
-            for slab in (*state.conv_states, state.recurrent_state)
-            if slab is not None
-        ]
+        return [slab for layer in self.states for slab in self.slabs_of(layer)]
+
+    def slabs_of(self, layer: int) -> list[Any]:
+        state = self.states[layer]
+        return [slab for slab in (*state.conv_states, state.recurrent_state) if slab is not None]
 
     def _slab(self, slab: Slab) -> Any:
         return self.place.zeros((self.config.max_seqs, *slab.shape), slab.dtype)
@@ -126,21 +129,18 @@ class Storage:
         rows = (held for held in self.tokens.values() if held.addressing is addressing)
         return [plane for held in rows for plane in (held.k, held.v)]
 
-    def floor(self, sequence: Sequence, addressing: Addressing) -> int:
-        """The position before which a ring has lost its blocks, whatever the length is now."""
-        return sequence.floors.get(self._addressings.index(addressing), 0)
+    def layers_of(self, addressing: Addressing) -> list[int]:
+        return [layer for layer, held in self.tokens.items() if held.addressing is addressing]
 
-    def raise_floors(self, sequence: Sequence, reached: int) -> None:
-        """Note what the rings lose by being written up to `reached`, before going back."""
-        for ring in self.rings:
-            floor = max(self.floor(sequence, ring), ring.first_kept(reached))
-            sequence.floors[self._addressings.index(ring)] = floor if sequence.length else 0
-
-    def oldest(self, sequence: Sequence, addressing: Addressing, length: int) -> int:
-        return max(self.floor(sequence, addressing), addressing.oldest(length))
-
-    def first_layer(self, addressing: Addressing) -> int:
-        return next(layer for layer, held in self.tokens.items() if held.addressing is addressing)
+    def finite_blocks(self, blocks: list[int]) -> np.ndarray:
+        """Whether each full-attention block is finite in every layer."""
+        flags = np.ones(len(blocks), bool)
+        planes = self.planes(self.pages) if self.pages and blocks else []
+        for run, places in runs(blocks):
+            flags[places] = finite_in_all(
+                finite_rows(plane.tensor[run], plane.coding.dtype) for plane in planes
+            )
+        return flags
 
     def memory(self) -> dict[str, int]:
         pools: Counter[str] = Counter()
@@ -173,69 +173,88 @@ class Storage:
         if pages := self.pages:
             self._check_blocks(pages, sum(pages.missing(lengths).values()))
 
+    def check_copy(self, length: int) -> None:
+        if pages := self.pages:
+            self._check_blocks(pages, int(length % pages.block_size > 0))
+
+    def check_truncate(self, slot: int, length: int) -> None:
+        pages = self.pages
+        if pages and length % pages.block_size:
+            references = pages.pool.references
+            is_shared = references[pages.block(slot, length // pages.block_size)] > 1
+            freed = sum(references[block] == 1 for block in pages.beyond(slot, length))
+            self._check_blocks(pages, is_shared - freed)
+
     def _check_blocks(self, pages: Pages, needed: int) -> None:
         if needed > pages.pool.available:
             problem = (
                 f"is {pages.num_blocks} with {pages.pool.available} left, but the call needs "
                 f"{needed}; retire a sequence or raise it"
             )
-            raise PoolExhaustedError("num_blocks", problem, self.first_layer(pages))
+            raise PoolExhaustedError("num_blocks", problem, self.layers_of(pages)[0])
 
     def make_room(self, lengths: Mapping[int, int]) -> None:
         """Call `check_room` first."""
         for strips in self.strips:
-            depth = strips.depth_for(max(lengths.values()))
-            if depth > strips.block_size:
-                # All are allocated before any is replaced, in case memory runs out.
-                grown = [(plane, plane.deepened(depth)) for plane in self.planes(strips)]
-                for plane, tensor in grown:
-                    plane.tensor = tensor
-                strips.block_size = depth
+            if (depth := strips.depth_for(max(lengths.values()))) > strips.block_size:
+                self._deepen(strips, depth)
         if self.pages:
             self.pages.grow(lengths)
 
+    def _deepen(self, strips: Strips, depth: int) -> None:
+        # All are allocated before any is replaced, in case memory runs out.
+        grown = [(each, each.deepened(depth)) for each in self.planes(strips) if each.depth < depth]
+        strips.block_size = depth
+        for plane, tensor in grown:
+            plane.tensor = tensor
+
     def enlarge(self, config: KVCacheConfig) -> None:
-        """Take the slots and blocks of `config`. If memory runs out, nothing has changed."""
+        """Take the limits of `config`, or nothing if memory runs out. Then `recount`."""
         slots, blocks = int(config.max_seqs), int(config.paged.num_blocks if config.paged else 0)
         planes = [
             (plane, lengthened(plane.tensor, addressing.blocks_with(slots, blocks)))
             for addressing in self._addressings
             for plane in self.planes(addressing)
         ]
-        self.states = {
+        states = {
             layer: StateView(
                 tuple(lengthened(slab, slots) for slab in state.conv_states),
                 None if state.recurrent_state is None else lengthened(state.recurrent_state, slots),
             )
             for layer, state in self.states.items()
         }
+        self.config = config  # first, so that an interrupted call can be repeated
+        self.states = states
         for plane, tensor in planes:
             plane.tensor = tensor
         for addressing in self._addressings:
             addressing.enlarge(slots, blocks)
-        self.config = config
+
+    def recount(self, lengths: Mapping[int, int]) -> None:
+        """Give these slots room for exactly these lengths, whatever was left half done."""
+        for strips in self.strips:
+            self._deepen(strips, strips.block_size)
+        if self.pages:
+            self.pages.recount(lengths)
+        for slot, length in lengths.items():
+            self.truncate(slot, length)
 
     def copy(self, source: int, slot: int, length: int) -> None:
         """Give an empty slot what `source` holds. Full paged blocks are shared, not copied."""
         if pages := self.pages:
-            full, rest = divmod(length, pages.block_size)
-            self._check_blocks(pages, int(rest > 0))
-            for column in range(full):
+            for column in range(blocks_for(length, pages.block_size)):
                 pages.pool.share(pages.block(source, column))
                 pages.append(slot, pages.block(source, column))
-            if rest:
-                self._append_copy(pages, slot, pages.block(source, full))
+            self.truncate(slot, length)
         private = (*self.rings, *self.strips)
         tensors = [plane.tensor for addressing in private for plane in self.planes(addressing)]
         for tensor in (*tensors, *self.slabs):
             share = len(tensor) // self.config.max_seqs
             tensor[slot * share :][:share] = tensor[source * share :][:share]
 
-    def _append_copy(self, pages: Pages, slot: int, block: int) -> None:
-        copy = pages.pool.take()
-        pages.append(slot, copy)
-        for plane in self.planes(pages):
-            plane.tensor[copy] = plane.tensor[block]
+    def copy_block(self, addressing: Addressing, source: int, block: int) -> None:
+        for plane in self.planes(addressing):
+            plane.tensor[block] = plane.tensor[source]
 
     def release(self, slot: int, length: int) -> None:
         """Return the slot's blocks past `length` to the pool."""
@@ -244,14 +263,14 @@ class Storage:
 
     def truncate(self, slot: int, length: int) -> None:
         """Like `release`, and make a partly kept block the slot's own, since it will be written."""
+        self.release(slot, length)
         pages = self.pages
         if pages is None or length % pages.block_size == 0:
-            return self.release(slot, length)
-        pool, last = pages.pool, pages.block(slot, length // pages.block_size)
-        if pool.references[last] == 1:
-            pool.withdraw(last)
-            return pages.trim(slot, length)
-        freed = sum(pool.references[block] == 1 for block in pages.beyond(slot, length))
-        self._check_blocks(pages, 1 - freed)
-        pages.trim(slot, length - length % pages.block_size)
-        self._append_copy(pages, slot, last)
+            return
+        last = pages.block(slot, length // pages.block_size)
+        if pages.pool.references[last] == 1:
+            pages.pool.withdraw(last)
+        else:
+            copy = pages.pool.take()
+            self.copy_block(pages, last, copy)
+            pages.replace_last(slot, copy)

@@ -1,6 +1,8 @@
 """The few array operations that differ between NumPy and torch."""
 
+import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import ml_dtypes
@@ -32,6 +34,20 @@ def require_floats(name: str, array: Any, layer: int | None = None) -> Any:
         found = array.dtype if is_array(array) else type(array).__name__
         raise SpecError(name, f"is {found}; pass a float array or tensor, unquantized", layer)
     return array.detach() if is_torch(array) else array
+
+
+def real_number(value: Any) -> float | None:
+    """A number, or an array or tensor of one element, as a float. None for anything else."""
+    if is_array(value) or isinstance(value, np.generic):
+        if math.prod(value.shape) != 1 or getattr(value, "is_meta", False):
+            return None
+        value = value.item()
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return None
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
 
 
 def cast(array: Any, dtype: str) -> Any:

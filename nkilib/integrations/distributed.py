@@ -4,7 +4,7 @@ from typing import Any
 
 from nkilib._arrays import is_torch, to_numpy
 from nkilib._extras import require
-from nkilib.cache import LayerView, SpecError
+from nkilib.cache import SpecError
 from nkilib.cache.tensors import Place, cast, dtype_name
 from nkilib.launch import Launcher
 from nkilib.layers import AttentionLayer, AttentionWeights, Buckets
@@ -39,9 +39,8 @@ class ParallelAttentionLayer(AttentionLayer):
         self.process_group = _joined(process_group)
         self.weights = weights.shard(self.process_group.rank(), self.process_group.size())
 
-    def __call__(self, hidden: Any, cos: Any, sin: Any, view: LayerView) -> Any:
-        """As `AttentionLayer`, then an all-reduce, which every rank of the group must reach."""
-        partial = super().__call__(hidden, cos, sin, view)
+    def _combined(self, partial: Any) -> Any:
+        """An all-reduce, which every rank must reach. All then see the same non-finite tokens."""
         # In bf16, each addition would round, and the error would grow with the ranks.
         total = cast(partial, "float32")
         tensor = total if is_torch(total) else Place("cpu").put(total)

@@ -1,5 +1,6 @@
 """An attention layer that owns its weights and runs the fused kernels on a `KVCache`."""
 
+from nkilib.cache.errors import WeightsError
 from nkilib.layers.attention import AttentionLayer
 from nkilib.layers.buckets import Buckets
 from nkilib.layers.weights import AttentionWeights
@@ -12,5 +13,6 @@ __all__ = [
     "Buckets",
     "Llama3Scaling",
     "Rope",
+    "WeightsError",
     "YarnScaling",
 ]

@@ -2,13 +2,13 @@
 
 import math
 from itertools import accumulate
-from numbers import Real
 from typing import Any, NamedTuple
 
 from nkilib._arrays import is_torch
 from nkilib._own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib.cache import LayerView, LengthError, SpecError
-from nkilib.cache.tensors import FP8, Place, cast, dtype_name, on_host, require_floats
+from nkilib.cache.errors import WeightsError
+from nkilib.cache.tensors import FP8, Place, cast, dtype_name, on_host, real_number, require_floats
 from nkilib.kernels.arguments import MAX_CONTEXT
 from nkilib.kernels.decode.plan import check_decode_instructions, most_decode_tokens
 from nkilib.kernels.geometry import Geometry
@@ -16,6 +16,7 @@ from nkilib.kernels.hardware import TRANSPOSE_IDENTITY_BYTES
 from nkilib.kernels.prefill.plan import check_instruction_limit
 from nkilib.launch import Launcher, resolve
 from nkilib.layers.buckets import Buckets, Call, plan_calls
+from nkilib.layers.refusals import user_error
 from nkilib.layers.weights import AttentionWeights
 
 
@@ -26,11 +27,28 @@ class _Tokens(NamedTuple):
     starts: list[int]
 
     def padded(self, call: Call, dtype: str) -> Any:
-        """[batch, tokens, width]. The kernels need finite padding, so it is zeros."""
+        """[batch, tokens, width]. Padding is zeros, never another sequence's rows."""
         array = Place.of(self.rows).zeros((call.batch, call.tokens, self.rows.shape[1]), dtype)
         for index, (row, start, stop) in enumerate(call.pieces):
             array[index, : stop - start] = self.rows[self.starts[row] :][start:stop]
         return array
+
+    def store(self, call: Call, result: Any) -> None:
+        """Take the real tokens of a kernel's result [batch, tokens, width]."""
+        if is_torch(result) and not is_torch(self.rows):
+            result = on_host(result)
+        elif is_torch(self.rows) and not is_torch(result):
+            result = Place.of(self.rows).put(result)
+        for index, (row, start, stop) in enumerate(call.pieces):
+            real = cast(result[index, : stop - start], dtype_name(self.rows.dtype))
+            self.rows[self.starts[row] :][start:stop] = real
+
+    def packed(self, counts: tuple[int, ...]) -> Any:
+        """The rows without their padding."""
+        if len(self.rows) == sum(counts):
+            return self.rows
+        spans = zip(self.starts, counts, strict=True)
+        return self.rows[[row for start, count in spans for row in range(start, start + count)]]
 
 
 class AttentionLayer:
@@ -52,15 +70,14 @@ class AttentionLayer:
         buckets: Buckets | None = None,
     ) -> None:
         if not isinstance(weights, AttentionWeights):
-            raise SpecError("weights", f"is a {type(weights).__name__}; pass AttentionWeights")
-        if scale is not None and getattr(scale, "ndim", None) == 0:
-            scale = float(scale)
-        if scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < math.inf):
+            raise WeightsError("weights", f"is a {type(weights).__name__}; pass AttentionWeights")
+        number = weights.d_head**-0.5 if scale is None else real_number(scale)
+        if number is None or not 0 < number < math.inf:
             raise SpecError("scale", f"is {scale!r}; it must be a positive number, or None")
         if not isinstance(buckets, Buckets | None):
             raise SpecError("buckets", f"is {buckets!r}; pass Buckets(...)")
         self.weights = weights
-        self.scale = weights.d_head**-0.5 if scale is None else float(scale)
+        self.scale = number
         self.launcher = backend if isinstance(backend, Launcher) else resolve(backend)
         self.buckets = buckets or Buckets()
 
@@ -84,28 +101,32 @@ class AttentionLayer:
             _tokens(name, wave, weights.d_head, view, hidden)
             for name, wave in (("cos", cos), ("sin", sin))
         ]
-        place, dtype = Place.of(hidden), dtype_name(hidden.dtype)
-        output = place.zeros(tuple(inputs.rows.shape), dtype)
-        calls = plan_calls(view.step.counts, self.buckets, lambda call: self._fits(call, view))
+        step = view.step
+        output = Place.of(hidden).zeros(tuple(inputs.rows.shape), dtype_name(hidden.dtype))
+        calls = plan_calls(step.counts, step._cuts, self.buckets, lambda c: self._fits(c, view))
         for call in calls:
             try:
                 result = self._launch(call, view, inputs, *waves)
-            except AssertionError as refusal:
-                raise SpecError("kernel", f"refused the call: {refusal}", view.layer) from refusal
-            if is_torch(result) and not is_torch(hidden):
-                result = on_host(result)
-            elif is_torch(hidden) and not is_torch(result):
-                result = place.put(result)
-            for index, (row, start, stop) in enumerate(call.pieces):
-                output[inputs.starts[row] :][start:stop] = cast(
-                    result[index, : stop - start], dtype
-                )
+            except AssertionError as assertion:
+                if error := user_error(assertion, view.layer):
+                    raise error from assertion
+                raise
+            step._launched(view.layer, call.pieces)
+            _Tokens(output, inputs.starts).store(call, result)
+        output = self._combined(output)
+        step.check_finite(_Tokens(output, inputs.starts).packed(step.counts))
+        step._unfinished.discard(view.layer)
         return output.reshape(hidden.shape)
+
+    def _combined(self, output: Any) -> Any:
+        """The whole layer's output [tokens, H], given that of these weights."""
+        return output
 
     def _check_view(self, view: LayerView) -> None:
         if not isinstance(view, LayerView):
             problem = f"is a {type(view).__name__}; pass step[i] of an AttentionKV row"
             raise SpecError("view", problem)
+        view.step._unfinished.add(view.layer)  # in case the caller swallows an error from here on
         weights, k, v = self.weights, view.k_cache, view.v_cache
         for field, held, needed in (
             ("kv_heads", k.shape[1], weights.num_kv_heads),
@@ -122,7 +143,7 @@ class AttentionLayer:
             raise SpecError(
                 "kv_dtype", f"is {k.dtype}; the kernels need bfloat16 or FP8", view.layer
             )
-        _check_place("weights", weights.qkv_weight, view)
+        _check_place("weights", weights.qkv_weight, view, WeightsError)
         longest = max(map(sum, zip(view.step.priors, view.step.counts, strict=True)))
         if min(view.window or longest, longest) > MAX_CONTEXT:
             problem = (
@@ -144,7 +165,9 @@ class AttentionLayer:
             return False
         try:
             (check_decode_instructions if call.is_decode else check_instruction_limit)(shape)
-        except AssertionError:  # these checks are kernel code, which can only assert
+        except AssertionError as assertion:
+            if user_error(assertion, view.layer) is None:
+                raise
             return False
         return True
 
@@ -187,10 +210,12 @@ def _sliding_window(view: LayerView, tables: Any) -> int:
     return MAX_CONTEXT if min(view.window or capacity, capacity) > MAX_CONTEXT else view.window
 
 
-def _check_place(name: str, array: Any, view: LayerView) -> None:
+def _check_place(
+    name: str, array: Any, view: LayerView, error: type[SpecError] = SpecError
+) -> None:
     here, there = str(Place.of(array)), str(Place.of(view.k_cache))
     if here != there:
-        raise SpecError(name, f"is on {here}; move it to the cache's device, {there}", view.layer)
+        raise error(name, f"is on {here}; move it to the cache's device, {there}", view.layer)
 
 
 def _tokens(name: str, array: Any, width: int, view: LayerView, hidden: Any = None) -> _Tokens:

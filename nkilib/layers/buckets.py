@@ -1,7 +1,8 @@
 """Cuts a step into kernel calls of few distinct shapes, since each shape is a compilation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from nkilib.cache.addressing import power_of_two
@@ -42,13 +43,22 @@ class Buckets:
             raise SpecError("max_decode_tokens", problem)
 
 
-def plan_calls(counts: Sequence[int], buckets: Buckets, fits: Callable[[Call], bool]) -> list[Call]:
-    """Short sequences decode together, and each long one is prefilled alone, in calls that fit."""
-    short = [Piece(row, 0, count) for row, count in enumerate(counts) if count <= MAX_TOKENS]
+def plan_calls(
+    counts: Sequence[int],
+    cuts: Mapping[int, Sequence[int]],
+    buckets: Buckets,
+    fits: Callable[[Call], bool],
+) -> list[Call]:
+    """Short sequences decode together, and each long one is prefilled alone, in calls that fit.
+
+    A call also ends after each of `cuts[row]` tokens, where the cache saves a window.
+    """
+    alone = {row for row, count in enumerate(counts) if count > MAX_TOKENS or row in cuts}
+    short = [Piece(row, 0, count) for row, count in enumerate(counts) if row not in alone]
     calls = list(_decode_calls(short, buckets, fits)) if short else []
-    for row, count in enumerate(counts):
-        if count > MAX_TOKENS:
-            calls += _prefill_calls(row, count, buckets, fits)
+    for row in sorted(alone):
+        for start, stop in pairwise([0, *cuts.get(row, ()), counts[row]]):
+            calls += _prefill_calls(Piece(row, start, stop), buckets, fits)
     return calls
 
 
@@ -66,13 +76,11 @@ def _decode_calls(
         first += len(group)
 
 
-def _prefill_calls(
-    row: int, count: int, buckets: Buckets, fits: Callable[[Call], bool]
-) -> Iterator[Call]:
-    start, most = 0, buckets.max_prefill_tokens
-    while start < count:
-        tokens = min(most, max(TILE, power_of_two(count - start)))
-        call = Call((Piece(row, start, min(count, start + tokens)),), 1, tokens, False)
+def _prefill_calls(piece: Piece, buckets: Buckets, fits: Callable[[Call], bool]) -> Iterator[Call]:
+    (row, start, stop), most = piece, buckets.max_prefill_tokens
+    while start < stop:
+        tokens = min(most, max(TILE, power_of_two(stop - start)))
+        call = Call((Piece(row, start, min(stop, start + tokens)),), 1, tokens, False)
         if tokens > TILE and not fits(call):
             most = tokens // 2
             continue

@@ -1,11 +1,22 @@
 """One attention layer's weights in the kernels' layout, and their split between ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from nkilib._arrays import is_torch
-from nkilib.cache.errors import SpecError, whole_number
+from nkilib.cache.errors import SpecError, WeightsError, whole_number
 from nkilib.cache.tensors import Place, cast, require_floats
+
+
+@contextmanager
+def _about_weights() -> Iterator[None]:
+    """Whatever the shared checks refuse in here is a fault of the weights."""
+    try:
+        yield
+    except SpecError as error:
+        raise WeightsError(error.field, error.problem, error.layer) from None
 
 
 def _shaped(name: str, array: Any, *shapes: tuple[int, ...]) -> Any:
@@ -69,6 +80,7 @@ class AttentionWeights:
     op_bias: Any = None
     sink: Any = None
 
+    @_about_weights()
     def __post_init__(self) -> None:
         for name in ("num_q_heads", "num_kv_heads"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
@@ -106,6 +118,7 @@ class AttentionWeights:
         return self.qkv_weight.shape[1] // (self.num_q_heads + 2 * self.num_kv_heads)
 
     @classmethod
+    @_about_weights()
     def from_projections(
         cls,
         q: Any,

@@ -125,7 +125,7 @@ def test_snapshots_are_bounded_and_reported():
     cache = make(SLIDING, max_snapshots=2)
     for first in (0, 50, 100):
         visit(cache, range(first, first + 21))
-    assert cache.memory()["snapshots"] == cache.memory()["paged window 8, 2 x 4"]
+    assert cache.memory()["snapshots"] == 2 * 8 * (2 * 2 * 4 * 2)  # two windows of K and V in bf16
     assert [cache.admit(range(first, first + 25))[1] for first in (0, 50)] == [0, 20]
 
 

@@ -18,7 +18,7 @@ from nkilib.cache import (
 from nkilib.errors import BackendError
 from nkilib.experimental.attention import swa_fused_tkg
 from nkilib.launch import Launcher, observe, resolve
-from nkilib.layers import AttentionLayer, AttentionWeights, Buckets
+from nkilib.layers import AttentionLayer, AttentionWeights, Buckets, WeightsError
 from nkilib.targets import TRN1
 from nkilib.workload import Workload, placeholder_arguments
 from simulator_tests.layers.support import (
@@ -260,3 +260,63 @@ def test_weights_from_a_checkpoints_projections():
     assert AttentionWeights.from_projections(q, k, v, o, d_head=D).qkv_bias is None
     with pytest.raises(SpecError, match="d_head is 48"):
         AttentionWeights.from_projections(q, k, v, o, d_head=48)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: AttentionLayer(None),
+        lambda: dataclasses.replace(WEIGHTS, op_weight=WEIGHTS.op_weight.T),
+        lambda: dataclasses.replace(WEIGHTS, sink=[0.0, 0.0]),
+        lambda: dataclasses.replace(WEIGHTS, num_kv_heads=0),
+        lambda: AttentionWeights.from_projections(*[np.zeros((D, D), int)] * 4, d_head=D),
+    ],
+)
+def test_bad_weights_raise_an_error_about_weights(build):
+    with pytest.raises(WeightsError) as caught:
+        build()
+    assert isinstance(caught.value, SpecError)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "d", "words"), [(40, D, "hidden size of 40"), (64, 32, "is 32")]
+)
+def test_weights_that_the_kernels_cannot_take_are_named(hidden, d, words):
+    weights = AttentionWeights(np.zeros((hidden, 3 * d)), np.zeros((d, hidden)), 1, 1)
+    layer, cache = AttentionLayer(weights, backend="simulator"), make(head_dim=d)
+    with pytest.raises(WeightsError, match=words), cache.step({cache.admit()[0]: 1}) as step:
+        layer(np.zeros((1, hidden)), *ROPE.tables([0], d), step[0])
+
+
+@pytest.mark.parametrize("message", ["", "tiles overlap", "cos_cache has shape (1, 2); it must be"])
+@pytest.mark.parametrize("place", ["AttentionLayer._launch", "check_instruction_limit"])
+def test_an_internal_assertion_is_not_blamed_on_the_caller(monkeypatch, place, message):
+    def broken(*_):
+        raise AssertionError(message)
+
+    monkeypatch.setattr(f"nkilib.layers.attention.{place}", broken)
+    cache = make()
+    with pytest.raises(AssertionError):
+        run(
+            cache,
+            AttentionLayer(WEIGHTS, backend="simulator"),
+            {cache.admit()[0]: embed(range(200))},
+        )
+
+
+def test_a_scale_may_be_a_tensor_without_axes():
+    torch = pytest.importorskip("torch")
+    halves = (np.array(0.5), BF16(0.5), torch.tensor(0.5, dtype=torch.bfloat16, requires_grad=True))
+    for half in halves:
+        assert AttentionLayer(WEIGHTS, scale=half, backend="simulator").scale == 0.5
+        quants = {"k_quant": KVQuantSpec(scale=half), "v_quant": KVQuantSpec()}
+        for config, spec in ({"v_scale": half}, {}), ({}, {"v_scale": half}):
+            config = KVCacheConfig(1, D, 1, 8, **quants, **config)
+            cache = KVCache.make(config, [KVLayerSpec(**spec)])
+            with cache.step({cache.admit()[0]: 1}) as step:
+                assert step[0].k_scale.tolist() == step[0].v_scale.tolist() == [[0.5]]
+    for bad in (torch.ones(2), torch.tensor(True), torch.tensor(-1.0), np.array("1"), 10**400):
+        with pytest.raises(SpecError, match="scale is"):
+            AttentionLayer(WEIGHTS, scale=bad)
+        with pytest.raises(SpecError, match="k_scale is"):
+            make(kv_dtype="float8_e4m3", k_scale=bad)

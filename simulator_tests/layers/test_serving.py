@@ -23,13 +23,14 @@ CONTINUOUS = KVLayerSpec.Layout.Continuous
 class Server:
     """Runs one layer per row on the same embeddings, and checks each against the reference."""
 
-    def __init__(self, launcher, windows, kv_dtype="bfloat16", buckets=None, **row):
+    def __init__(self, launcher, windows, kv_dtype="bfloat16", buckets=None, max_rewind=0, **row):
         self.is_fp8 = kv_dtype != "bfloat16"
         specs = [
             KVLayerSpec(window=window, **row, **self._scales(index))
             for index, window in enumerate(windows)
         ]
-        config = KVCacheConfig(1, D, 3, 700, PagedParams(16, num_blocks=48), kv_dtype=kv_dtype)
+        paged = PagedParams(16, num_blocks=48)
+        config = KVCacheConfig(1, D, 3, 700, paged, kv_dtype=kv_dtype, max_rewind=max_rewind)
         self.cache = KVCache.make(config, specs)
         for index in range(len(specs)):
             for plane in self.cache.planes(index):
@@ -183,3 +184,28 @@ def test_a_hit_gives_the_bits_of_a_cold_run():
     slot, _ = cache.admit()
     run(cache, layer, {slot: hidden[:64]})
     assert warm.tobytes() == run(cache, layer, {slot: hidden[64:]}).tobytes()
+
+
+@pytest.mark.parametrize(("kv_dtype", "others"), [("float8_e4m3", 0), ("bfloat16", 1)])
+def test_a_system_prompt_hits_with_or_without_a_free_slot(kv_dtype, others):
+    server = Server("simulator", [32, 0], kv_dtype)
+    for _ in range(others):  # the second request then takes the last slot, so its step is cut
+        idle, _ = server.admit([])
+    for first, expected in ((1000, 0), (2000, 0), (3000, 48)):
+        if others and expected:
+            server.retire(idle)
+        prompt = tokens(0, 53) + tokens(first, 3 if expected else 70)
+        slot, cached = server.admit(prompt)
+        assert cached == expected
+        if not cached:
+            server.step({slot: prompt[:21]})
+        server.step({slot: prompt[cached or 21 :]})
+
+
+def test_drafts_are_taken_back_across_a_recycled_block():
+    server = Server("simulator", [32], max_rewind=4)
+    slot, _ = server.admit([])
+    server.step({slot: tokens(0, 59)})
+    for first in (100, 200, 300):
+        server.step({slot: tokens(first, 5)})
+        server.rewind(slot, 4)

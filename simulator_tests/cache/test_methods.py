@@ -66,9 +66,9 @@ def test_a_step_is_used_once_and_one_at_a_time():
     with early:
         with refused(cache, SlotError, "step"):
             cache.step({b: 1})
-        for verb in (cache.retire, lambda slot: cache.rewind(slot, 0)):
+        for call in (cache.retire, lambda slot: cache.rewind(slot, 0)):
             with refused(cache, SlotError, "slot"):
-                verb(a)
+                call(a)
         with pytest.raises(SpecError, match="layers 0 to 0"):
             early[1]
         with pytest.raises(SpecError, match="pieces"):
@@ -137,7 +137,7 @@ def test_a_failed_step_returns_its_blocks_and_spoils_only_wrapped_windows():
         with refused(cache, SlotError, "slot", 1):
             call()
     cache.retire(b)
-    assert serve(cache, range(20, 27)) == (b, 0)
+    assert serve(cache, range(20, 27)) == (b, 4)  # saved before the failure
 
 
 def test_a_failed_step_spoils_a_state():

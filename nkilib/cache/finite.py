@@ -1,0 +1,48 @@
+"""Finds infinities and NaNs where the data lives, so that only flags cross to the host."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from nkilib._arrays import is_torch
+from nkilib.cache.tensors import dtype_name, on_host
+
+# A value is non-finite when it has all of these bits. Testing them is the one way that works for
+# every dtype: torch lacks `isfinite` for some FP8 types, and holds e4m3 under another name.
+_NON_FINITE_BITS = {
+    "float64": ("int64", 0x7FF << 52),
+    "float32": ("int32", 0xFF << 23),
+    "bfloat16": ("int16", 0xFF << 7),
+    "float16": ("int16", 0x1F << 10),
+    "float8_e5m2": ("uint8", 0x1F << 2),
+    "float8_e4m3": ("uint8", 0xF << 3),
+    "float8_e4m3fn": ("uint8", 0x7F),
+}
+
+
+def finite_rows(array: Any, dtype: str | None = None) -> Any:
+    """One flag for each index of the first axis, on the array's device."""
+    carrier, bits = _NON_FINITE_BITS[dtype or dtype_name(array.dtype)]
+    if is_torch(array):
+        import torch
+
+        codes = array.view(getattr(torch, carrier))
+    else:
+        codes = array.view(carrier)
+    return ((codes & bits) != bits).reshape(len(array), -1).all(1)
+
+
+def flags_on_host(flags: Any) -> np.ndarray:
+    """A tensor on the meta device has no values, and so no bad ones."""
+    if is_torch(flags) and flags.is_meta:
+        return np.ones(tuple(flags.shape), bool)
+    return on_host(flags)
+
+
+def finite_in_all(flags: Iterable[Any]) -> np.ndarray:
+    """The rows that every one of 1 or more results of `finite_rows` has flagged."""
+    first, *others = flags
+    for other in others:
+        first = first & other
+    return flags_on_host(first)

@@ -1,0 +1,25 @@
+"""Tells a kernel's refusal of what the user chose from a fault of our own.
+
+Kernel code can only assert. A refusal begins with the name of the argument at fault, so one that
+names no argument, or an argument that the layer builds itself, is a bug and stays an assertion.
+"""
+
+import re
+
+from nkilib.cache.errors import SpecError, WeightsError
+
+_OF_THE_WEIGHTS = re.compile(
+    r"(d_head|num_q_heads|num_kv_heads) (is|x) |hidden_states has a hidden size"
+)
+# The cache's sizes, and a call that is too large even at the smallest bucket.
+_OF_THE_CACHE = re.compile(
+    r"block_size is |(v_cache|block_tables|hidden_states|sliding_window) (has|is) .*\blimit\b"
+)
+
+
+def user_error(assertion: AssertionError, layer: int) -> SpecError | None:
+    """The error to raise for a kernel's assertion, or None if the user is not at fault."""
+    for pattern, error in ((_OF_THE_WEIGHTS, WeightsError), (_OF_THE_CACHE, SpecError)):
+        if pattern.match(str(assertion)):
+            return error("kernel", f"refused the call: {assertion}", layer)
+    return None
