@@ -99,7 +99,7 @@ class Checkpoints:
             if not self._merge(sequence, snapshot) and is_whole:
                 self._save(sequence, snapshot)
             if snapshot.is_shared:
-                self._prefixes.protect(sequence, length)
+                sequence.shared_length = length
 
     def retiring(self, sequence: Sequence) -> None:
         """Take a snapshot of the end of a sequence, for a next turn that repeats all of it."""
@@ -149,6 +149,7 @@ class Checkpoints:
         while not (rest or storage.states) and self._covers(snapshot, lengths[-1] - size):
             lengths.append(lengths[-1] - size)
         snapshot.keys = {each: sequence.key(each, size) for each in lengths}
+        snapshot.unread = sequence.unread_before(length)
         self._store.add(snapshot)
 
     def _covers(self, snapshot: Snapshot, length: int) -> bool:

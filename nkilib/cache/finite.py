@@ -1,7 +1,8 @@
 """Finds infinities and NaNs where the data lives, so that only flags cross to the host."""
 
 from collections.abc import Iterable
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,3 +47,26 @@ def finite_in_all(flags: Iterable[Any]) -> np.ndarray:
     for other in others:
         first = first & other
     return flags_on_host(first)
+
+
+class StepFlags:
+    """Whether each of a step's tokens was finite. Read late, since that waits for the device."""
+
+    def __init__(self, flags: Any) -> None:
+        self._flags = flags
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return flags_on_host(self._flags)
+
+
+class UnreadFlags(NamedTuple):
+    """A sequence's positions start:stop, whose flags begin at index `first` of a step's."""
+
+    start: int
+    stop: int
+    step: StepFlags
+    first: int
+
+    def read(self) -> np.ndarray:
+        return self.step.values[self.first :][: self.stop - self.start]

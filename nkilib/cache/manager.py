@@ -9,7 +9,7 @@ not finish.
 import numpy as np
 
 from nkilib.cache.checkpoints import Checkpoints
-from nkilib.cache.finite import finite_in_all, finite_rows
+from nkilib.cache.finite import StepFlags, UnreadFlags, finite_in_all, finite_rows
 from nkilib.cache.prefix import PrefixCache
 from nkilib.cache.sequence import Sequence
 from nkilib.cache.slots import Slots
@@ -29,6 +29,7 @@ class Manager:
         self.step: Step | None = None
         self._step_succeeded = False
         self._is_changing = False
+        self._unpublished: set[Sequence] = set()
         self._key_block = prefixes.block_size if prefixes else 1
 
     def recover(self) -> None:
@@ -41,6 +42,7 @@ class Manager:
             return
         for sequence in self.slots.sequences.values():
             self._level(sequence)
+            sequence.trust_from(sequence.longest)
             sequence.pending = {n: s for n, s in sequence.pending.items() if n > sequence.length}
         if not self.storage.is_cross_only:
             for slot in self.slots.filled.keys() - self.slots.sequences.keys():
@@ -59,7 +61,11 @@ class Manager:
         self._is_changing = True
         for slab in self.storage.slabs:
             slab[sequence.slot] = 0
-        if self.prefixes and sequence.slot not in self.slots.borrowed:
+        if self.prefixes and len(sequence.token_ids) and sequence.slot not in self.slots.borrowed:
+            while self._unpublished:
+                other = self._unpublished.pop()
+                if self.slots.sequences.get(other.slot) is other:
+                    self.prefixes.publish(other, other.published)
             self.prefixes.restore(sequence)
         if self.checkpoints:
             self.checkpoints.choose(sequence)
@@ -82,6 +88,7 @@ class Manager:
     def retire(self, sequence: Sequence, token_ids: np.ndarray | None) -> None:
         self._is_changing = True
         self.slots.remove(sequence.slot)
+        self._unpublished.discard(sequence)
         self.slots.filled.pop(sequence.slot, None)
         if token_ids is not None:
             sequence.forget_from(min(sequence.length, len(sequence.token_ids)), self._key_block)
@@ -148,10 +155,13 @@ class Manager:
         return sequence.length > before
 
     def _publish(self, sequence: Sequence, is_step_end: bool) -> None:
-        if self.prefixes:
-            self.prefixes.publish(sequence, sequence.published)
+        """On a device, blocks wait for the next `admit`: a step must not read device memory."""
         if self.checkpoints:
             self.checkpoints.passed(sequence, is_step_end)
+        if self.prefixes and self.storage.place.is_host:
+            self.prefixes.publish(sequence, sequence.published)
+        elif self.prefixes:
+            self._unpublished.add(sequence)
 
     def lengths_after(self, step: Step) -> dict[int, int]:
         """Refuse a step that cannot begin now."""
@@ -196,14 +206,19 @@ class Manager:
 
     def _distrust(self, step: Step) -> None:
         """Keep from later prompts the tokens that a layer skipped or found non-finite."""
-        skipped, finite = step._skipped_layers(), step._finite_tokens()
-        if not skipped and finite is None:
+        skipped, flags = step._skipped_layers(), None
+        is_host = self.storage.place.is_host
+        if step._finite is not None and not (is_host and step._finite.all()):
+            flags = StepFlags(step._finite)
+        if not skipped and flags is None:
             return
         first = 0
         for slot, prior, count in zip(step.slots, step.priors, step.counts, strict=True):
             sequence = self.slots.sequences[slot]
-            if finite is not None:
-                sequence.distrust(prior, finite[first : first + count])
+            if flags and is_host:
+                sequence.distrust(prior, flags.values[first : first + count])
+            elif flags:
+                sequence.unread.append(UnreadFlags(prior, prior + count, flags, first))
             for layer in skipped:
                 if sequence.length_of(layer) < prior + count:
                     sequence.trusted = min(sequence.trusted, sequence.length_of(layer))

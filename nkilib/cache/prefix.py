@@ -43,11 +43,13 @@ class PrefixCache:
         return None if prefixes.needs_snapshot and not params.max_snapshots else prefixes
 
     def publish(self, sequence: Sequence, first_block: int) -> None:
-        """Offer a sequence's full blocks, from `first_block` on."""
+        """Offer a sequence's full blocks, from `first_block` on. This may wait for the device."""
+        sequence.read_flags()
+        shared, sequence.shared_length = min(sequence.shared_length, sequence.shareable), 0
         full = sequence.shareable // self.block_size
         if pages := self._pages:
             duplicates = []
-            for column in range(first_block, full):
+            for column in range(0 if shared else first_block, full):
                 block, key = pages.block(sequence.slot, column), self._key(sequence, column)
                 if (other := pages.pool.find(key)) is None:
                     pages.pool.publish(block, key)
@@ -55,6 +57,8 @@ class PrefixCache:
                     duplicates.append(_Duplicate(block, other, key))
             if duplicates:
                 self._choose_among(duplicates, pages.pool)
+            if shared:  # a protected snapshot is useless without the blocks before it
+                pages.pool.protect(self._matching_blocks(sequence, shared))
         sequence.published = full
 
     def _choose_among(self, duplicates: list[_Duplicate], pool: BlockPool) -> None:
@@ -83,12 +87,6 @@ class PrefixCache:
             self.snapshots.note_hit(snapshot, sequence)
             snapshot.load(self._storage, sequence)
         sequence.length, sequence.published = length, length // size
-
-    def protect(self, sequence: Sequence, length: int) -> None:
-        """Keep the blocks that a protected snapshot at `length` is useless without."""
-        if self._pages:
-            self.publish(sequence, 0)
-            self._pages.pool.protect(self._matching_blocks(sequence, length))
 
     def branch_point(self, sequence: Sequence) -> int:
         """The end of the last whole block that a new prompt shares with a recent sequence."""

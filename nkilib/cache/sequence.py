@@ -2,7 +2,9 @@
 
 import hashlib
 import sys
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from nkilib._arrays import is_torch
 from nkilib.cache.addressing import Addressing, Ring
 from nkilib.cache.errors import SpecError, is_integer
+from nkilib.cache.finite import UnreadFlags
 from nkilib.cache.tensors import on_host
 
 if TYPE_CHECKING:
@@ -51,6 +54,8 @@ class Sequence:
     length: int = 0  # tokens that every row holds
     ahead: dict[int, int] = field(default_factory=dict)  # layer: its length, if `update` added more
     trusted: int = sys.maxsize  # tokens before the first that was non-finite or skipped a layer
+    unread: list[UnreadFlags] = field(default_factory=list)  # may lower `trusted`, once read
+    shared_length: int = 0  # leading tokens to protect when it is next published
     published: int = 0  # leading blocks that have been offered to the prefix cache
     pending: dict[int, "Snapshot"] = field(default_factory=dict)  # by length, ascending
     # Per ring, the position before which blocks are lost, though `length` alone would not say so.
@@ -60,7 +65,9 @@ class Sequence:
 
     def forked(self, slot: int, block_size: int) -> "Sequence":
         floors, chain = dict(self.floors), list(self._chain)
-        copy = replace(self, slot=slot, ahead={}, floors=floors, _chain=chain)
+        copy = replace(
+            self, slot=slot, ahead={}, unread=list(self.unread), floors=floors, _chain=chain
+        )
         copy.forget_from(self.length, block_size)
         return copy
 
@@ -85,6 +92,18 @@ class Sequence:
         """The tokens from `length` on have been dropped, and their faults with them."""
         if self.trusted >= length:
             self.trusted = sys.maxsize
+        self.unread = self.unread_before(length)
+
+    def unread_before(self, length: int) -> list[UnreadFlags]:
+        kept = self.unread[: bisect_left(self.unread, length, key=attrgetter("start"))]
+        return [*kept[:-1], *(last._replace(stop=min(last.stop, length)) for last in kept[-1:])]
+
+    def read_flags(self) -> None:
+        """Settle `trusted` as far as the ids are known. This waits for the device."""
+        count = len(self.unread_before(len(self.token_ids)))
+        for flags in self.unread[:count]:
+            self.distrust(flags.start, flags.read())
+        del self.unread[:count]
 
     def oldest(self, addressing: Addressing, length: int) -> int:
         """The first position that a row of this length can serve."""

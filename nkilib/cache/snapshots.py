@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nkilib.cache.addressing import Ring
-from nkilib.cache.finite import finite_in_all, finite_rows
+from nkilib.cache.finite import UnreadFlags, finite_in_all, finite_rows
 from nkilib.cache.retention import SegmentedLru, protected_share
 from nkilib.cache.sequence import Sequence
 from nkilib.cache.storage import Storage
@@ -21,6 +21,7 @@ class Snapshot:
     keys: dict[int, bytes] = field(default_factory=dict)  # each length at which it can resume
     parts: dict[int, list[Any]] = field(default_factory=dict)  # layer: K and V blocks, or slabs
     firsts: dict[int, int] = field(default_factory=dict)  # layer: its blocks' first position
+    unread: list[UnreadFlags] = field(default_factory=list)  # of the steps that led to it
     was_hit: bool = False
     is_checked: bool = False
 
@@ -56,7 +57,7 @@ class Snapshot:
             dtypes = [stored.k.coding.dtype, stored.v.coding.dtype] if stored else []
             for index, part in enumerate(parts):
                 flags.append(finite_rows(part[None], dtypes[index] if dtypes else None))
-        return bool(finite_in_all(flags).all())
+        return all(each.read().all() for each in self.unread) and bool(finite_in_all(flags).all())
 
 
 class SnapshotStore:
@@ -90,8 +91,9 @@ class SnapshotStore:
         return snapshot.is_checked
 
     def find(self, length: int, key: bytes) -> Snapshot | None:
+        """A snapshot that fits. Steps call this, so on a device it is left unchecked."""
         fitting = (each for each in self._snapshots if each.keys.get(length) == key)
-        return next(filter(self.check, fitting), None)
+        return next(filter(self.check, fitting) if self._storage.place.is_host else fitting, None)
 
     def add(self, snapshot: Snapshot) -> None:
         for other in self._snapshots:

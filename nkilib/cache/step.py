@@ -164,11 +164,6 @@ class Step:
             flags = Place.of(self._finite).put(flags_on_host(flags))
         self._finite = flags if self._finite is None else self._finite & flags
 
-    def _finite_tokens(self) -> np.ndarray | None:
-        """The flags of `check_finite`, or None if all are finite."""
-        flags = None if self._finite is None else flags_on_host(self._finite)
-        return None if flags is None or flags.all() else flags
-
     def _skipped_layers(self) -> set[int]:
         return set(range(len(self))) - (self._served - self._unfinished)
 

@@ -101,6 +101,10 @@ class Place:
     def __str__(self) -> str:
         return str(self.device or "cpu")
 
+    @property
+    def is_host(self) -> bool:
+        return str(self) == "cpu"
+
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Any:
         if self.device is None:
             return np.zeros(shape, _numpy_dtype(dtype))

@@ -103,7 +103,7 @@ class AttentionLayer:
         ]
         step = view.step
         output = Place.of(hidden).zeros(tuple(inputs.rows.shape), dtype_name(hidden.dtype))
-        calls = plan_calls(step.counts, step._cuts, self.buckets, lambda c: self._fits(c, view))
+        calls = plan_calls(step.counts, self.buckets, lambda c: self._fits(c, view), step._cuts)
         for call in calls:
             try:
                 result = self._launch(call, view, inputs, *waves)

@@ -45,14 +45,15 @@ class Buckets:
 
 def plan_calls(
     counts: Sequence[int],
-    cuts: Mapping[int, Sequence[int]],
     buckets: Buckets,
     fits: Callable[[Call], bool],
+    cuts: Mapping[int, Sequence[int]] | None = None,
 ) -> list[Call]:
     """Short sequences decode together, and each long one is prefilled alone, in calls that fit.
 
     A call also ends after each of `cuts[row]` tokens, where the cache saves a window.
     """
+    cuts = cuts or {}
     alone = {row for row, count in enumerate(counts) if count > MAX_TOKENS or row in cuts}
     short = [Piece(row, 0, count) for row, count in enumerate(counts) if row not in alone]
     calls = list(_decode_calls(short, buckets, fits)) if short else []
