@@ -80,6 +80,7 @@ def test_a_wait_for_a_bank_names_its_last_user():
     assert waits(result)[0].cause == "PSUM space, last used by vector tensor_copy at kernel.py:2"
     assert [(line.source[1], line.count) for line in costliest_lines(result)] == [(2, 12), (1, 12)]
     assert "Bottleneck: vector" in report(result)
+    assert "measured kernels of this kind: -" in report(result)
 
 
 def test_overlapping_spans_go_to_separate_perfetto_threads():
@@ -132,6 +133,25 @@ def test_bad_input_gets_a_message_and_writes_nothing(nkilib_profile, tmp_path, w
     status, _, err = nkilib_profile(*words)
     assert (status, message in err) == (1, True), err
     assert not (tmp_path / "nkilib-profile").exists()
+
+
+def test_a_kernel_file_may_have_a_latin_1_name(nkilib_profile, tmp_path):
+    (tmp_path / "mine.py").rename(tmp_path / "caf\udce9.py")
+    status, out, _ = nkilib_profile("caf\udce9.py:launch")
+    assert status == 0 and "caf\\udce9.py:10" in out
+    assert (
+        ElementTree.parse(tmp_path / "nkilib-profile" / "timeline.svg")
+        .getroot()
+        .tag.endswith("svg")
+    )
+
+
+def test_a_decode_step_is_profiled_on_the_decode_kernel(nkilib_profile):
+    shape = ["--tokens", "8", "--batch", "20", "--hidden", "128", "--timing-only"]
+    status, out, _ = nkilib_profile(*shape)
+    assert (
+        status == 0 and out.startswith("swa_fused_tkg\n") and "first call, of 16 sequences" in out
+    )
 
 
 def test_the_command_profiles_the_fused_kernel_alike_with_and_without_arithmetic(nkilib_profile):
