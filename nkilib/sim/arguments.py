@@ -135,7 +135,7 @@ class Arguments:
                 found = np.argwhere(~np.isfinite(_array_of(tensor)))
                 if len(found):
                     message = (
-                        f"the output has NaN, and argument {tensor.name} is not finite at "
+                        f"the output has NaN, and {tensor.name} is not finite at "
                         f"{found[0].tolist()}; a matmul can spread that to other rows"
                     )
                     warning = SimulationWarning(f"{message} [rule S3]", "S3", self._source)

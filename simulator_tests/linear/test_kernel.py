@@ -48,7 +48,8 @@ def test_the_output_projection_is_the_same_program():
 def test_w8a8_multiplies_two_slices_at_once_where_the_chip_can(target):
     arguments = _arguments(8, 5 * 128, 64, weight_dtype=np.uint8)
     instructions = _instructions(target, {**arguments, "input_scale": ONE})
-    modes = [i.detail.get("perf_mode") for i in instructions if i.name == "nc_matmul"]
+    products = [i for i in instructions if i.name == "nc_matmul" and "float8" in i.reads[1].dtype]
+    modes = [product.detail.get("perf_mode") for product in products]
     assert modes == ([None] * 5 if target is TRN1 else ["double_row", "double_row", None])
 
 

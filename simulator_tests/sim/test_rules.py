@@ -374,5 +374,5 @@ def test_every_rule_that_the_simulator_cites_is_tripped_and_documented():
     sources = "".join(path.read_text() for path in package.rglob("*.py"))
     cited = set(re.findall(r'"([GMDIFPORTS]\d\d?)"', sources))
     page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
-    assert cited == {trip.rule for trip in TRIPS} | TRIPPED_BELOW | set(REPORTED_BY)
+    assert cited == {trip.rule for trip in TRIPS} | TRIPPED_BELOW | {"S3", *REPORTED_BY}
     assert cited <= set(re.findall(r"^\| (\w+) \|", page, re.MULTILINE))

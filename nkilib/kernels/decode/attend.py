@@ -216,7 +216,8 @@ def _prepare(attention: Attention, index: int) -> None:
     count = visit.stop - (visit.start - visit.start % cohorts.shape.tokens)
     if visit.index == 0 and count > 1:
         visit.new_mask = _mask(attention, visit, cohorts.first_new, cohorts.last_new, 0, count)
-    visit.block.identity = attention.identity
+    block = visit.block
+    block.identity = attention.identity
     group = visit.group
     if group == None:
         return
