@@ -147,3 +147,15 @@ def test_the_next_turn_resumes_from_the_generated_tokens():
         output = generate(model, ids, **{CACHE: past})
     assert {launch.kernel.__name__ for launch in launches} == {"swa_fused_tkg"}
     assert error_against(stock, output, torch.ones_like(ids)) < 0.02
+
+
+def test_a_shared_system_prompt_hits_on_windows_from_the_third_request():
+    stock, hits = small("gpt_oss"), []
+    model, nki = with_kernels(stock, max_rewind=0)
+    for seed in (1, 2, 3):
+        ids = torch.cat([tokens(1, 70), tokens(1, 55, seed=seed)], 1)
+        past = nki.resume(ids)
+        hits.append(past.get_seq_length())
+        output = generate(model, ids, count=1, **{CACHE: past})
+        assert error_against(stock, output, torch.ones_like(ids)) < 0.02
+    assert hits[0] == 0 and hits[2] == 64
