@@ -88,16 +88,18 @@ class Plane:
 
         Plain slices are the one kind of indexing that every device takes for every dtype.
         """
-        size, lanes = self.addressing.block_size, 2 if self.is_packed else 1
+        size, stride = self.addressing.block_size, 2 if self.is_packed else 1
         every = slice(None)
         for base in range(start - start % size, stop, size):
             block = self.addressing.block(slot, base // size)
             low, high = max(start, base), min(stop, base + size)
-            for first in range(low, min(low + lanes, high)):
-                row, lane = divmod(first - base, lanes)
-                rows = slice(row, row + len(range(first, high, lanes)))
-                index = (block, every, rows, every, lane) if lanes > 1 else (block, every, rows)
-                yield index, slice(first - start, high - start, lanes)
+            for first in range(low, min(low + stride, high)):
+                row, parity = divmod(first - base, stride)
+                rows = slice(row, row + len(range(first, high, stride)))
+                index = (
+                    (block, every, rows, every, parity) if self.is_packed else (block, every, rows)
+                )
+                yield index, slice(first - start, high - start, stride)
 
     def write(self, slot: int, start: int, values: np.ndarray) -> None:
         """Store values [tokens, heads, dim] from position `start` on."""

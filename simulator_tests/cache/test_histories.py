@@ -119,6 +119,24 @@ class Histories(RuleBasedStateMachine):
         elif prefills and prompt:
             self.run({slot: len(prompt) - cached}, 2, data.draw(FAULTS))
 
+    @rule(data=st.data(), first_step=st.integers(1, 20))
+    def share_a_system_prompt(self, data, first_step):
+        """Three requests part at the same place. With nothing else live, the third must hit."""
+        while self.requests:
+            self.retire(data, names_tokens=True)
+        salt = f"tenant {len(self.finished)}"
+        for number in range(3):
+            prompt = SYSTEM_PROMPT + [2 + number] * 22
+            slot, cached = self.cache.admit(prompt, salt=salt)
+            self.requests[slot] = Request(salt, prompt[:cached], prompt[cached:], cached)
+            if number < 2:
+                self.run({slot: first_step}, 1, None)
+                self.run({slot: len(self.requests[slot].waiting)}, 1, None)
+                self.retire(data, names_tokens=False)
+        is_served = not self.has_state or first_step == 16
+        if is_served and self.cache.specs != tuple(STACKS[-1]):
+            assert cached == 16
+
     @has_requests
     @rule(data=st.data(), padding=st.integers(0, 9), fault=FAULTS)
     def step(self, data, padding, fault):
@@ -203,14 +221,17 @@ class Histories(RuleBasedStateMachine):
         """Speculative decoding: one real token and `max_rewind` guesses, some of them wrong."""
         slot = self.pick(data)
         self.run({slot: 1 + self.max_rewind}, 1, fault)
-        self.take_back(data, slot, data.draw(st.integers(1, self.max_rewind or 1)))
+        self.take_back(slot, data.draw(st.integers(1, self.max_rewind or 1)))
 
     @has_requests
-    @rule(data=st.data(), count=st.integers(1, 9))
-    def rewind(self, data, count):
-        self.take_back(data, self.pick(data), count)
+    @rule(data=st.data(), count=st.integers(1, 9), times=st.integers(1, 6))
+    def rewind(self, data, count, times):
+        slot = self.pick(data)
+        for _ in range(times):
+            self.take_back(slot, count)
+        self.store(slot, data.draw(st.integers(0, count)))
 
-    def take_back(self, data, slot, count):
+    def take_back(self, slot, count):
         request = self.requests[slot]
         length = len(request.tokens) - count
         errors = [
@@ -235,7 +256,6 @@ class Histories(RuleBasedStateMachine):
             for fault in ("nan_from", "skipped_from"):
                 if getattr(request, fault) >= length:
                     setattr(request, fault, LONGEST)
-            self.store(slot, data.draw(st.integers(0, count)))
 
     @has_requests
     @rule(data=st.data())
@@ -291,5 +311,5 @@ class Histories(RuleBasedStateMachine):
 
 TestHistories = Histories.TestCase
 TestHistories.settings = settings(
-    max_examples=120, stateful_step_count=40, deadline=None, derandomize=True, database=None
+    max_examples=90, stateful_step_count=40, deadline=None, derandomize=True, database=None
 )

@@ -306,8 +306,8 @@ def test_an_internal_assertion_is_not_blamed_on_the_caller(monkeypatch, place, m
 
 def test_a_scale_may_be_a_tensor_without_axes():
     torch = pytest.importorskip("torch")
-    halves = (np.array(0.5), BF16(0.5), torch.tensor(0.5, dtype=torch.bfloat16, requires_grad=True))
-    for half in halves:
+    scales = (np.array(0.5), BF16(0.5), torch.tensor(0.5, dtype=torch.bfloat16, requires_grad=True))
+    for half in scales:
         assert AttentionLayer(WEIGHTS, scale=half, backend="simulator").scale == 0.5
         quants = {"k_quant": KVQuantSpec(scale=half), "v_quant": KVQuantSpec()}
         for config, spec in ({"v_scale": half}, {}), ({}, {"v_scale": half}):
