@@ -1,0 +1,1 @@
+"""What a call means: its geometry and window, head layout, variant, and argument checks."""
