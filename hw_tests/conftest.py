@@ -1,4 +1,4 @@
-"""AWS's simulator and the device as back ends of the cases in ``kernel_cases``.
+"""AWS's simulator and the device as back ends of the cases in ``hw_tests/cases``.
 
 Under plain pytest a back end that is missing skips its tests, with the reason. With
 ``--backend``, as the make targets pass it, the run stops at once instead.

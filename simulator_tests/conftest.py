@@ -1,4 +1,4 @@
-"""Our simulator as the back end of the cases in ``kernel_cases``, on every chip."""
+"""Our simulator as the back end of the cases in ``hw_tests/cases``, on every chip."""
 
 import pytest
 

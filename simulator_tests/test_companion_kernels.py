@@ -1,6 +1,5 @@
-"""Decode, whole generations and the stage kernels, on our simulator."""
+"""Decode, whole generations, the stage kernels and every other case, on our simulator."""
 
-from kernel_cases.generation import *  # noqa: F403
-from kernel_cases.non_finite import *  # noqa: F403
-from kernel_cases.stages import *  # noqa: F403
-from kernel_cases.tkg import *  # noqa: F403
+from hw_tests.cases import collect
+
+globals().update(collect(without=("cte_", "linear_")))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from kernel_cases.support import verify_cte, verify_stages, verify_tkg
+from hw_tests.cases.support import verify_cte, verify_stages, verify_tkg
 from nkilib.workload import CACHE_DTYPES, Workload
 
 

@@ -6,7 +6,7 @@ from math import prod
 
 import pytest
 
-from kernel_cases.support import verify_cte, verify_tkg
+from hw_tests.cases.support import verify_cte, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.kernels.prefill import plan
 from nkilib.kernels.prefill.pipeline import run_pass

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernel_cases.support import worst_token_error
+from hw_tests.cases.support import worst_token_error
 from nkilib.bench import page
 from nkilib.bench.attention import attention_row, prefill, stages
 from nkilib.bench.results import (

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernel_cases.linear_support import BF16, FP32
+from hw_tests.cases.linear_support import BF16, FP32
 from nkilib.experimental.attention import output_projection
 from nkilib.experimental.projection import linear
 from nkilib.launch import resolve

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernel_cases.linear_support import BF16, FP16, FP32, assert_rounded, operands, reference
+from hw_tests.cases.linear_support import BF16, FP16, FP32, assert_rounded, operands, reference
 from nkilib.errors import BackendError, ConfigError
 from nkilib.launch import resolve
 from nkilib.linear import (

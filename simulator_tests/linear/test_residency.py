@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
-from kernel_cases.linear_support import BF16, FP16, FP32, assert_rounded, operands, reference
+from hw_tests.cases.linear_support import BF16, FP16, FP32, assert_rounded, operands, reference
 from nkilib.errors import ConfigError
 from nkilib.linear import (
     AUTO_PACK_MAX_FREE_FRACTION,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernel_cases.support import verify_cte, verify_tkg
+from hw_tests.cases.support import verify_cte, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte
 from nkilib.workload import MismatchError, Workload, build_arguments, verify
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernel_cases.linear_support import BF16, FP32, assert_rounded, operands, reference
+from hw_tests.cases.linear_support import BF16, FP32, assert_rounded, operands, reference
 from nkilib.linear import Linear, LinearOptions, MXFP4Weight, OutputQuant, QuantizedWeight
 
 E4M3 = np.dtype(ml_dtypes.float8_e4m3)

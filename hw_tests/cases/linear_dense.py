@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernel_cases.linear_support import (
+from hw_tests.cases.linear_support import (
     ACTIVATIONS,
     BF16,
     FP16,

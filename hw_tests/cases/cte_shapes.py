@@ -1,6 +1,6 @@
 """`swa_fused_cte` on either side of every edge: tile, chunk, block, window and core split."""
 
-from kernel_cases.support import each_workload, verify_cte
+from hw_tests.cases.support import each_workload, verify_cte
 
 NARROW = {"hidden": 64, "q_heads": 2, "kv_heads": 1}  # for cases about the token axis
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from kernel_cases.support import each_workload, verify_cte, worst_token_error
+from hw_tests.cases.support import each_workload, verify_cte, worst_token_error
 from nkilib.experimental.attention import swa_fused_cte
 from nkilib.reference import attention_block, read_cache
 from nkilib.workload import (

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernel_cases.support import verify_cte, verify_stages, verify_tkg
+from hw_tests.cases.support import verify_cte, verify_stages, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.experimental.projection import linear
 from nkilib.workload import CACHE_DTYPES, Workload, build_arguments

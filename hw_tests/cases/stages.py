@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernel_cases.support import each_workload, refusal_of, verify_stages, worst_token_error
+from hw_tests.cases.support import each_workload, refusal_of, verify_stages, worst_token_error
 from nkilib.experimental.attention import qkv_rope, swa_fused_cte
 from nkilib.reference import attention_block
 from nkilib.workload import OUTPUT_LIMIT, Expected, Workload, build_arguments

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernel_cases.support import each_workload, verify_tkg
+from hw_tests.cases.support import each_workload, verify_tkg
 from nkilib.experimental.attention import swa_fused_tkg
 from nkilib.workload import CACHE_DTYPES, MismatchError, Workload, build_arguments, verify
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from kernel_cases.support import each_workload, verify_cte, verify_tkg, worst_token_error
+from hw_tests.cases.support import each_workload, verify_cte, verify_tkg, worst_token_error
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.reference import attention_block
 from nkilib.workload import (
