@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[2] / "nkilib"
 LAYERS = [
     {"errors", "targets", "_nki_versions", "_overlay", "__version__"},
     {"_arrays", "_extras", "_files", "_inplace", "rope", "reference"},
-    {"sim", "_nki"},
+    {"sim", "_nki", "_nki_types"},
     {"kernels"},
     {"experimental", "_own_kernels"},
     {"_sdk", "_stacks", "_host_launch", "launch"},
@@ -21,8 +21,8 @@ LAYERS = [
 # Parts that may import less than their layer allows: nothing of ours but these.
 ONLY = {
     "reference": {"errors", "targets"},  # it judges the kernels, so it shares no code with them
-    "kernels": {"_nki"},  # kernels know nothing of the simulator or the host
-    "experimental": {"_nki", "kernels"},
+    "kernels": {"_nki", "_nki_types"},  # kernels know nothing of the simulator or the host
+    "experimental": {"_nki", "_nki_types", "kernels"},
 }
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 

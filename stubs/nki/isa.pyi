@@ -1,0 +1,1 @@
+from nkilib.sim.isa import *  # noqa: F403
