@@ -59,7 +59,7 @@ format: $(VENV)/.dev ## Reformat the source
 	$(BIN)/ruff format .
 
 install-sdk: ## Install NKI and AWS's compiler into the active environment; STACK=extra
-	set -f; packages=$$($(PYTHON) -m nkilib._stacks $(STACK)) && \
+	set -f; packages=$$($(PYTHON) -m nkilib._backend.stacks $(STACK)) && \
 	$(PYTHON) -m pip install --extra-index-url $(NEURON_INDEX) $$packages
 
 test-sdk: ## Run the cases on AWS's simulator, then compile every kernel (SDK, no device)
@@ -87,7 +87,7 @@ clean: ## Remove the environment, build products and caches
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml $(wildcard packaging/*.*) | $(BIN)/python
+$(VENV)/.base: pyproject.toml $(wildcard nkilib/_backend/wheel/*.*) | $(BIN)/python
 	$(PIP) install --editable .
 	@touch $@
 
@@ -96,7 +96,7 @@ $(VENV)/.plot: $(VENV)/.base
 	@touch $@
 
 # torch goes first, so that the open range in the extras does not choose its version.
-$(VENV)/.dev: pyproject.toml $(wildcard packaging/*.*) | $(BIN)/python
+$(VENV)/.dev: pyproject.toml $(wildcard nkilib/_backend/wheel/*.*) | $(BIN)/python
 	$(PIP) install $(TEST_TORCH)
 	$(PIP) install --editable ".[dev]"
 	@touch $@ $(VENV)/.base $(VENV)/.plot

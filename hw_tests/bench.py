@@ -13,8 +13,8 @@ import numpy as np
 
 import nkilib
 from hw_tests.catalog import CALLS, Call
-from nkilib import _sdk
-from nkilib._files import require_writable, write_file
+from nkilib._backend import sdk
+from nkilib._host.files import require_writable, write_file
 from nkilib.errors import ConfigError, NkilibError
 from nkilib.launch import Launcher, resolve
 from nkilib.sim.run import trace_kernel
@@ -50,10 +50,10 @@ def _run(args: argparse.Namespace) -> int:
     report = {
         "version": FORMAT_VERSION,
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "instance_type": _sdk.instance_type(),
+        "instance_type": sdk.instance_type(),
         "target": launcher.target.name,
         "cores": launcher.cores,
-        "packages": {"swa-fused-nki": nkilib.__version__, **_sdk.versions()},
+        "packages": {"swa-fused-nki": nkilib.__version__, **sdk.versions()},
         "warmup": args.warmup,
         "iterations": args.iterations,
         "results": rows,
@@ -82,8 +82,8 @@ def _measure(
     call: Call, launcher: Launcher, args: argparse.Namespace, folder: Path
 ) -> dict[str, float]:
     arguments, chip = call.arguments(), (launcher.target, launcher.cores)
-    neff = _sdk.compile_kernel(call.kernel, arguments, *chip, folder / call.name)
-    times = _sdk.time_neff(
+    neff = sdk.compile_kernel(call.kernel, arguments, *chip, folder / call.name)
+    times = sdk.time_neff(
         neff,
         arguments,
         *chip,

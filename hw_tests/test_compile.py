@@ -3,7 +3,7 @@
 import pytest
 
 from hw_tests.catalog import CALLS, CHIPS, chip_id
-from nkilib._sdk import compile_kernel
+from nkilib._backend.sdk import compile_kernel
 from nkilib.targets import get_target
 
 

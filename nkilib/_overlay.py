@@ -6,7 +6,8 @@ Ours is the package that ``import nkilib`` loads, and the SDK's lies beneath it:
 - a package that both have runs both ``__init__`` files and searches both folders;
 - any other clash goes to ours, or to the SDK's under ``NKILIB_FORCE_BUNDLED_LIBRARY``.
 
-Without an SDK nothing is hooked. This file's presence is also how a copy of ours is recognised.
+Without an SDK nothing is hooked. This file must keep its name and place: installed wheels
+recognise a copy of ours by it.
 """
 
 from __future__ import annotations

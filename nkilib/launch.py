@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from nkilib import _host_launch, _sdk
-from nkilib._inplace import kernel_function, returned_parameters
+from nkilib._backend import host_launch, sdk
+from nkilib._backend.inplace import kernel_function, returned_parameters
 from nkilib.errors import BackendError, ConfigError
 from nkilib.targets import CORES_VARIABLE, SIMULATOR_VARIABLE, TARGET_VARIABLE, Target, get_target
 
@@ -48,7 +48,7 @@ class Launcher:
             results = self._run_on_our_simulator(kernel, args, kwargs)
         else:
             # The SDK reads the chip from the environment, and falls back to trn3 (rule G1).
-            with _sdk.environment(TARGET_VARIABLE, self.target.sdk_name):
+            with sdk.environment(TARGET_VARIABLE, self.target.sdk_name):
                 results = self._run_on_sdk(function, args, kwargs)
         for callback in _observers.get():
             callback(Launch(self, kernel, args, kwargs))
@@ -73,7 +73,7 @@ class Launcher:
         return trace_kernel(kernel[self.cores], args, kwargs, target=self.target)[0]
 
     def _run_on_sdk(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        from nkilib._arrays import is_array, is_torch, to_numpy, to_torch
+        from nkilib._host.arrays import is_array, is_torch, to_numpy, to_torch
 
         def to_sdk(value: Any) -> Any:
             """Host tensors become NumPy views; Neuron tensors go as they are."""
@@ -82,16 +82,16 @@ class Launcher:
             if self.backend != "device":
                 return to_numpy(value)
             if _device_of(value) == "cpu":
-                return _sdk.for_chip(to_numpy(value), self.target)
+                return sdk.for_chip(to_numpy(value), self.target)
             return value.detach()
 
         given = inspect.signature(function).bind(*args, **kwargs).arguments
         _check_one_device({name: value for name, value in given.items() if is_array(value)})
         sent = {name: to_sdk(value) for name, value in given.items()}
         if self.backend == "device" and not any(map(is_torch, sent.values())):
-            returned = _host_launch.run(function, sent, self.target, self.cores)
+            returned = host_launch.run(function, sent, self.target, self.cores)
         else:
-            returned = _sdk.entry_point(function, self.cores, self.backend != "device")(**sent)
+            returned = sdk.entry_point(function, self.cores, self.backend != "device")(**sent)
 
         several = isinstance(returned, tuple | list)
         results = list(returned) if several else [returned]
@@ -141,7 +141,7 @@ def resolve(
     backend = _default_backend() if backend is None else backend
     _check_backend_name(backend)
     if backend != "simulator":
-        _sdk.require_sdk()
+        sdk.require_sdk()
     if backend == "device":
         return _device_launcher(target, cores)
     chip = _named_target(target)
@@ -165,7 +165,7 @@ def _simulator_switch() -> bool:
 def _default_backend() -> str:
     if _simulator_switch():
         return "simulator"
-    if _sdk.devices():
+    if sdk.devices():
         return "device"
     raise BackendError(
         "no Neuron device and no back end chosen; set NKI_SIMULATOR=1 or pass "
@@ -194,11 +194,11 @@ def _runtime_cores(target: Target) -> int:
 
 
 def _device_launcher(target: Target | str | None, cores: int | None) -> Launcher:
-    _sdk.require_device()
-    _sdk.compiler_path()
+    sdk.require_device()
+    sdk.compiler_path()
     if _simulator_switch():
         raise BackendError("NKI_SIMULATOR=1 makes the SDK simulate every call; unset it")
-    present = _sdk.device_target()
+    present = sdk.device_target()
     chip = _named_target(target) if target or os.environ.get(TARGET_VARIABLE) else present
     if chip is None:
         raise BackendError(f"cannot tell which chip this machine has; set {TARGET_VARIABLE}")
@@ -241,7 +241,7 @@ def _check_one_device(arrays: dict[str, Any]) -> None:
     for name, place in places.items():
         if place == "cpu":
             continue
-        if place.partition(":")[0] not in _sdk.TORCH_DEVICES:
+        if place.partition(":")[0] not in sdk.TORCH_DEVICES:
             raise ConfigError(f"{name} is on {place}; move it to the CPU or to a Neuron device")
         for other, elsewhere in places.items():
             if elsewhere != place:

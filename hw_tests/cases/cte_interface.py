@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hw_tests.cases.support import each_workload, refusal_of, verify_cte
-from nkilib._inplace import kernel_function
+from nkilib._backend.inplace import kernel_function
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.workload import (
     CACHE_DTYPES,

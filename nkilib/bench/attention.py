@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
-from nkilib._own_kernels import swa_fused_cte, swa_fused_tkg
+from nkilib._backend.own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib.bench.modelled import KernelCall, model
 from nkilib.bench.results import (
     Goal,

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nkilib._own_kernels import linear
+from nkilib._backend.own_kernels import linear
 from nkilib.bench.attention import CHIPS
 from nkilib.bench.modelled import model
 from nkilib.bench.results import Goal, Row, Timing, efficiency_of, faster_than, roofline_times

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from nkilib._files import write_file
+from nkilib._host.files import write_file
 from nkilib.errors import ConfigError
 
 

@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from nkilib._files import write_file
+from nkilib._host.files import write_file
 from nkilib.bench.attention import LENGTHS, length_name, prefill
 from nkilib.bench.results import Result
 from nkilib.errors import ConfigError

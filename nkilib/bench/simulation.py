@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nkilib._own_kernels import swa_fused_cte
+from nkilib._backend.own_kernels import swa_fused_cte
 from nkilib.launch import Launcher
 from nkilib.workload import Workload, build_arguments
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from nkilib._arrays import is_array
+from nkilib._host.arrays import is_array
 from nkilib.launch import Launch
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import replay

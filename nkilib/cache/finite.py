@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkilib._arrays import is_torch
+from nkilib._host.arrays import is_torch
 from nkilib.cache.tensors import dtype_name, on_host
 
 # A value is non-finite when it has all of these bits. Testing them is the one way that works for

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nkilib._arrays import is_torch
+from nkilib._host.arrays import is_torch
 from nkilib.cache.addressing import Addressing, Ring
 from nkilib.cache.errors import SpecError, is_integer
 from nkilib.cache.finite import UnreadFlags

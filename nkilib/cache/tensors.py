@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nkilib._arrays import is_array, is_torch, to_numpy, to_torch
+from nkilib._host.arrays import is_array, is_torch, to_numpy, to_torch
 from nkilib.cache.errors import SpecError
 
 FLOATS = ("bfloat16", "float16", "float32")

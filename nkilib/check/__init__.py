@@ -2,7 +2,7 @@
 
 import os
 
-from nkilib._nki_versions import get_nki_version
+from nkilib._backend.nki_versions import get_nki_version
 from nkilib.check.findings import Finding, Report
 from nkilib.check.kernels import find_kernels
 from nkilib.check.names import Definition, Names

@@ -1,7 +1,7 @@
 """The names and parameters that any supported version of NKI has.
 
-They are the simulator's, with the later additions of `nkilib._nki_versions`, which also says what
-a given version lacks.
+They are the simulator's, with the later additions of `nkilib._backend.nki_versions`, which also
+says what a given version lacks.
 """
 
 import ast
@@ -12,7 +12,7 @@ from functools import cache
 from inspect import Parameter, Signature
 from types import ModuleType
 
-from nkilib._nki_versions import ADDED_PARAMETERS, NEW_IN_07, NkiVersion
+from nkilib._backend.nki_versions import ADDED_PARAMETERS, NEW_IN_07, NkiVersion
 from nkilib.sim.modules import simulated_modules
 
 

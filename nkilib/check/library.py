@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from nkilib._nki_versions import NKI_05, NKI_06, STABLE_SINCE, NkiVersion
+from nkilib._backend.nki_versions import NKI_05, NKI_06, STABLE_SINCE, NkiVersion
 from nkilib.check import api
 from nkilib.check.names import Library
 from nkilib.check.syntax import Breach

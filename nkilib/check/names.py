@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from nkilib._nki_versions import NkiVersion
+from nkilib._backend.nki_versions import NkiVersion
 from nkilib.check import api
 from nkilib.check.sources import Source, Sources
 

@@ -4,7 +4,7 @@ import ast
 from collections import deque
 from collections.abc import Iterable
 
-from nkilib._nki_versions import NKI_06
+from nkilib._backend.nki_versions import NKI_06
 from nkilib.check import api, library, records, syntax
 from nkilib.check.findings import PARSER_RULES, Finding
 from nkilib.check.kernels import is_jit

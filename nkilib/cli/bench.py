@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nkilib._files import require_writable, write_file
+from nkilib._host.files import require_writable, write_file
 from nkilib.bench import page, planning, plots, report
 from nkilib.bench.attention import CHIPS, model_rows
 from nkilib.bench.results import Result, Row, Section

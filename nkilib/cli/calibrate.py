@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
-from nkilib._files import require_writable
+from nkilib._host.files import require_writable
+from nkilib._host.text_files import read_text
 from nkilib.cli import options
 from nkilib.errors import ConfigError
-from nkilib.integrations._files import read_text
 
 _FEWEST_TOKENS = 16
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from nkilib._own_kernels import swa_fused_cte, swa_fused_tkg
+from nkilib._backend.own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib.layers.buckets import Buckets, plan_calls
 from nkilib.workload import Workload
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from nkilib._nki_versions import NKI_VARIABLE, VERSIONS
+from nkilib._backend.nki_versions import NKI_VARIABLE, VERSIONS
 from nkilib.check import check
 from nkilib.check.findings import RULES
 

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Callable
 
 import nkilib
-from nkilib import _host_launch, _overlay, _sdk
-from nkilib._inplace import kernel_function
-from nkilib._nki_versions import get_nki_version
-from nkilib._stacks import get_stack
+from nkilib import _overlay
+from nkilib._backend import host_launch, sdk
+from nkilib._backend.inplace import kernel_function
+from nkilib._backend.nki_versions import get_nki_version
+from nkilib._backend.stacks import get_stack
 from nkilib.errors import BackendError
 from nkilib.launch import BACKENDS, Launcher, resolve
 
@@ -35,13 +36,13 @@ def run(args: argparse.Namespace) -> int:
         "swa-fused-nki": f"{nkilib.__version__} in {_overlay.OUR_FOLDER}",
         "Python": f"{platform.python_version()} at {sys.executable}",
         "Neuron SDK": _or_problem(_sdk_status),
-        **{f"  {name}": found or "not installed" for name, found in _sdk.versions().items()},
+        **{f"  {name}": found or "not installed" for name, found in sdk.versions().items()},
         "  nkilib": ", ".join(nkilib.__path__[1:]) or "not installed",
-        "Compiler": _or_problem(_sdk.compiler_path),
+        "Compiler": _or_problem(sdk.compiler_path),
         "Extra for this machine": _or_problem(_stack),
         "Checks follow": _or_problem(lambda: f"NKI {get_nki_version()}"),
-        "Instance type": _sdk.instance_type() or "unknown",
-        "Devices": ", ".join(_sdk.devices()) or "none",
+        "Instance type": sdk.instance_type() or "unknown",
+        "Devices": ", ".join(sdk.devices()) or "none",
         "Default back end": _or_problem(lambda: resolve().backend),
         "Target": _or_problem(lambda: _launcher().target.name),
         "Cores per launch": _or_problem(lambda: str(_launcher().cores)),
@@ -53,14 +54,14 @@ def run(args: argparse.Namespace) -> int:
     for label, value in rows.items():
         print(f"{label:<{width}}  {value}".replace("\n", "\n" + " " * (width + 2)))
     if not args.require and _has_nki():  # no SDK is no fault, but an unusable one is
-        _sdk.require_sdk()
-        _sdk.compiler_path()
+        sdk.require_sdk()
+        sdk.compiler_path()
     return 0
 
 
 def _has_nki() -> bool:
-    version = _sdk.versions()["nki"]
-    return version is not None and not _sdk.is_placeholder(version)
+    version = sdk.versions()["nki"]
+    return version is not None and not sdk.is_placeholder(version)
 
 
 def _or_problem(describe: Callable[[], str]) -> str:
@@ -72,7 +73,7 @@ def _or_problem(describe: Callable[[], str]) -> str:
 
 
 def _sdk_status() -> str:
-    _sdk.require_sdk()
+    sdk.require_sdk()
     return "installed"
 
 
@@ -82,7 +83,7 @@ def _stack() -> str:
 
 
 def _host_launches() -> str:
-    if _host_launch.compiles_once():
+    if host_launch.compiles_once():
         return "on a device, compiled once for each shape, through torch-neuronx"
     return "on a device, compiled every time, without torch-neuronx"
 
@@ -92,18 +93,18 @@ def _launcher() -> Launcher:
     try:
         return resolve()
     except BackendError:
-        if _sdk.devices():
+        if sdk.devices():
             raise
         return resolve("simulator")
 
 
 def _compiler_flags() -> str:
     if _launcher().target.generation >= 4:
-        return f"none; this chip has float8_e4m3fn, so never pass\n{_sdk.E4M3FN_FLAG}"
-    state = "is" if _sdk.E4M3FN_FLAG in os.environ.get("NEURON_CC_FLAGS", "") else "is not"
+        return f"none; this chip has float8_e4m3fn, so never pass\n{sdk.E4M3FN_FLAG}"
+    state = "is" if sdk.E4M3FN_FLAG in os.environ.get("NEURON_CC_FLAGS", "") else "is not"
     return (
         "none for host arrays; a torch.float8_e4m3fn tensor on the device needs (rule F4)\n"
-        f"{_sdk.E4M3FN_FLAG}\n"
+        f"{sdk.E4M3FN_FLAG}\n"
         f"which {state} in NEURON_CC_FLAGS; NxD Inference also needs UNSAFE_FP8FNCAST=1"
     )
 

@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nkilib._host_launch import require_compiling_once
+from nkilib._backend.host_launch import require_compiling_once
+from nkilib._host.text_files import read_text
 from nkilib.bench.tally import Tally
 from nkilib.cli import options
 from nkilib.errors import ConfigError
-from nkilib.integrations._files import read_text
 from nkilib.launch import BACKENDS, Launch, Launcher, observe, resolve
 
 # Of a layer's mean error per token: a few times what rounding costs, and far below a wrong mask.

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nkilib._files import write_file
+from nkilib._host.files import write_file
 from nkilib.cli import options
 from nkilib.errors import ConfigError
 from nkilib.launch import Launcher

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nkilib._host.text_files import read_json_object
 from nkilib.errors import ConfigError
-from nkilib.integrations._files import read_json_object
 from nkilib.kernels.arguments import MAX_HIDDEN
 
 # What transformers assumes for a key that a family's file leaves out.

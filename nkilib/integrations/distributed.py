@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nkilib._arrays import is_torch, to_numpy
-from nkilib._extras import require
+from nkilib._host.arrays import is_torch, to_numpy
+from nkilib._host.extras import require
 from nkilib.cache import SpecError
 from nkilib.cache.tensors import Place, cast, dtype_name
 from nkilib.launch import Launcher

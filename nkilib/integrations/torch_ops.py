@@ -6,8 +6,8 @@ the output alone, since a custom operator may not return its inputs.
 
 from typing import Any
 
-from nkilib import _own_kernels
-from nkilib._extras import require
+from nkilib._backend import own_kernels
+from nkilib._host.extras import require
 from nkilib.launch import launch
 
 __all__ = ["swa_fused_cte", "swa_fused_tkg"]
@@ -30,7 +30,7 @@ def _empty_output(hidden_states: Any, *_args: Any, **_kwargs: Any) -> Any:
 
 
 def _register(name: str) -> Any:
-    kernel = getattr(_own_kernels, name)
+    kernel = getattr(own_kernels, name)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return launch(kernel, *args, **kwargs)[0]

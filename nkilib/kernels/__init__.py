@@ -3,6 +3,6 @@
 Everything in this package is NKI, and keeps to the Python subset that AWS's compiler accepts.
 """
 
-from nkilib._nki import ensure_nki
+from nkilib._backend.which_nki import ensure_nki
 
 ensure_nki()

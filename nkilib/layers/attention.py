@@ -4,8 +4,8 @@ import math
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from nkilib._arrays import is_torch
-from nkilib._own_kernels import swa_fused_cte, swa_fused_tkg
+from nkilib._backend.own_kernels import swa_fused_cte, swa_fused_tkg
+from nkilib._host.arrays import is_torch
 from nkilib.cache import LayerView, LengthError, SpecError
 from nkilib.cache.errors import WeightsError
 from nkilib.cache.tensors import FP8, Place, cast, dtype_name, on_host, real_number, require_floats

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from nkilib._arrays import is_torch
+from nkilib._host.arrays import is_torch
 from nkilib.cache.errors import SpecError, WeightsError, whole_number
 from nkilib.cache.tensors import Place, cast, require_floats
 

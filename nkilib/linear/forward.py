@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nkilib._arrays import is_torch
-from nkilib._own_kernels import linear
+from nkilib._backend.own_kernels import linear
+from nkilib._host.arrays import is_torch
 from nkilib.errors import ConfigError
 from nkilib.kernels.linear.tiling import max_tokens
 from nkilib.launch import Launcher

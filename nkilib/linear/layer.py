@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nkilib._arrays import is_array
+from nkilib._host.arrays import is_array
 from nkilib.errors import ConfigError
 from nkilib.launch import Launcher, resolve
 from nkilib.linear import tensors

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nkilib._arrays import is_array, is_torch
+from nkilib._host.arrays import is_array, is_torch
 from nkilib.errors import ConfigError
 from nkilib.linear import tensors
 from nkilib.linear.tensors import E4M3_MAX, FP8

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from nkilib._arrays import is_torch
+from nkilib._host.arrays import is_torch
 from nkilib.linear import packing, tensors
 from nkilib.linear.memory import AUTO_PACK_MAX_FREE_FRACTION, fits_budget
 from nkilib.linear.options import WeightResidency

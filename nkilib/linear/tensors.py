@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nkilib._arrays import is_array, is_torch, to_numpy, to_torch
+from nkilib._host.arrays import is_array, is_torch, to_numpy, to_torch
 from nkilib.errors import ConfigError
 
 CPU = "cpu"

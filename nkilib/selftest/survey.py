@@ -7,8 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nkilib._inplace import kernel_function
-from nkilib._own_kernels import linear, swa_fused_cte, swa_fused_tkg
+from nkilib._backend.inplace import kernel_function
+from nkilib._backend.own_kernels import linear, swa_fused_cte, swa_fused_tkg
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.trace import Instruction
 from nkilib.targets import Target

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nkilib._arrays import is_array, is_torch, to_numpy, to_torch
+from nkilib._host.arrays import is_array, is_torch, to_numpy, to_torch
 from nkilib.errors import ConfigError
 from nkilib.sim import dtypes
 from nkilib.sim.constants import MemoryRegion, NKIObject

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nkilib._nki_versions import NkiVersion
+from nkilib._backend.nki_versions import NkiVersion
 from nkilib.sim.context import running
 from nkilib.sim.core import Core
 from nkilib.sim.dataflow import Program

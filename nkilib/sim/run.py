@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nkilib._nki_versions import get_nki_version
+from nkilib._backend.nki_versions import get_nki_version
 from nkilib.errors import ConfigError
 from nkilib.sim.arguments import Arguments
 from nkilib.sim.core import Core, ValuesNeeded

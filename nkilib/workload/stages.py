@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nkilib._inplace import kernel_function
-from nkilib._own_kernels import (
+from nkilib._backend.inplace import kernel_function
+from nkilib._backend.own_kernels import (
     output_projection,
     paged_attention,
     qkv_rope,

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from nkilib._files import write_file
+from nkilib._host.files import write_file
 from nkilib.bench.rows import SECTIONS
 from nkilib.targets import get_target
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nkilib._arrays import to_numpy, to_torch
+from nkilib._host.arrays import to_numpy, to_torch
 from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, PagedParams, SpecError
 from simulator_tests.integrations.ranks import run_on_ranks
 from simulator_tests.layers.support import ROPE, D, embed, random_weights, reference, worst_token

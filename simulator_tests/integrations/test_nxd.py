@@ -7,7 +7,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-from nkilib._arrays import to_numpy
+from nkilib._host.arrays import to_numpy
 from nkilib.errors import BackendError, ConfigError
 from nkilib.reference import attention_block
 from nkilib.sim.kernel import Kernel

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nkilib._inplace import kernel_function
+from nkilib._backend.inplace import kernel_function
 from nkilib.errors import BackendError
 from nkilib.experimental import attention
 from nkilib.launch import observe
@@ -107,7 +107,7 @@ def test_parameters_are_taken_but_no_gradient_flows():
 
 def test_the_back_end_is_named_or_refused(monkeypatch):
     monkeypatch.delenv("NKI_SIMULATOR")
-    monkeypatch.setattr("nkilib._sdk.devices", list)
+    monkeypatch.setattr("nkilib._backend.sdk.devices", list)
     tensors = tensor_arguments("swa_fused_tkg")
     with pytest.raises(BackendError, match="NKI_SIMULATOR=1"):
         torch.ops.nkilib.swa_fused_tkg(**tensors)

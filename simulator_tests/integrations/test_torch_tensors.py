@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from nkilib._arrays import to_numpy, to_torch
+from nkilib._host.arrays import to_numpy, to_torch
 from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, PagedParams
 from nkilib.errors import ConfigError
 from nkilib.experimental import attention

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nkilib._arrays import is_array, to_numpy, to_torch
+from nkilib._host.arrays import is_array, to_numpy, to_torch
 from nkilib.workload import Expected, Workload, build_arguments
 
 # Unaligned and with a prior, so that the caches are read as well as written.

@@ -177,7 +177,7 @@ def test_the_layer_runs_where_the_caller_says(launcher):
 
 
 def test_no_back_end_is_chosen_silently(monkeypatch):
-    monkeypatch.setattr("nkilib._sdk.devices", list)
+    monkeypatch.setattr("nkilib._backend.sdk.devices", list)
     with pytest.raises(BackendError, match="no back end chosen"):
         AttentionLayer(WEIGHTS)
 

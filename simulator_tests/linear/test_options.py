@@ -125,7 +125,7 @@ def test_any_leading_dimensions(leading):
 
 def test_the_caller_chooses_where_it_runs(monkeypatch, launches):
     monkeypatch.delenv("NKI_SIMULATOR")
-    monkeypatch.setattr("nkilib._sdk.devices", list)
+    monkeypatch.setattr("nkilib._backend.sdk.devices", list)
     layer = Linear.make(WEIGHT)
     with pytest.raises(BackendError, match="no back end chosen"):
         layer(X)

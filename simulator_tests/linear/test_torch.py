@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hw_tests.catalog import CHIPS
-from nkilib._arrays import to_numpy
+from nkilib._host.arrays import to_numpy
 from nkilib.errors import ConfigError
 from nkilib.launch import resolve
 from nkilib.linear import Activation, Linear, LinearOptions, OutputQuant, QuantizedWeight

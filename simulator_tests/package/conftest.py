@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nkilib import _host_launch, _sdk
+from nkilib._backend import host_launch, sdk
 from simulator_tests.package.mock_sdk import ROOT, write_files
 
 FAKE_SDK = Path(__file__).parent / "fake_sdk"
@@ -17,7 +17,7 @@ FAKE_SDK = Path(__file__).parent / "fake_sdk"
 def machine(tmp_path, monkeypatch):
     """A machine with no device. Calling it with an instance type gives it one."""
     root = tmp_path / "machine"
-    monkeypatch.setattr(_sdk, "SYSTEM_ROOT", root)
+    monkeypatch.setattr(sdk, "SYSTEM_ROOT", root)
     monkeypatch.setenv("FAKE_MACHINE", str(root))
     return lambda instance: write_files(
         root, {"dev/neuron0": "", "sys/devices/virtual/dmi/id/product_name": f"{instance}\n"}
@@ -26,8 +26,8 @@ def machine(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_sdk(machine, monkeypatch):
-    monkeypatch.setattr(_sdk, "sdk_installed", lambda: False)
-    monkeypatch.setattr(_sdk, "versions", lambda: dict.fromkeys(_sdk.PACKAGES))
+    monkeypatch.setattr(sdk, "sdk_installed", lambda: False)
+    monkeypatch.setattr(sdk, "versions", lambda: dict.fromkeys(sdk.PACKAGES))
 
 
 @pytest.fixture
@@ -41,8 +41,8 @@ def fake_nki(machine, monkeypatch):
     spec.loader.exec_module(module)
     monkeypatch.syspath_prepend(FAKE_SDK)
     monkeypatch.setenv("PATH", str(FAKE_SDK / "bin"), prepend=os.pathsep)
-    monkeypatch.setattr(_host_launch, "_compiled", set())
+    monkeypatch.setattr(host_launch, "_compiled", set())
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(FAKE_SDK), str(ROOT)]))
-    _sdk.entry_point.cache_clear()
+    sdk.entry_point.cache_clear()
     yield module
-    _sdk.entry_point.cache_clear()
+    sdk.entry_point.cache_clear()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nkilib._files import require_writable, write_file
+from nkilib._host.files import require_writable, write_file
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nkilib import _sdk
-from nkilib._arrays import is_torch, to_numpy, to_torch
+from nkilib._backend import sdk
+from nkilib._host.arrays import is_torch, to_numpy, to_torch
 from nkilib.cli.main import main
 from nkilib.errors import BackendError
 from nkilib.launch import launch, observe
@@ -26,8 +26,8 @@ def _arrays(dtype=np.float32, width=4):
 
 
 def _install_torch_neuronx(monkeypatch, version):
-    versions = dict.fromkeys(_sdk.PACKAGES) | {"torch-neuronx": version}
-    monkeypatch.setattr(_sdk, "versions", lambda: versions)
+    versions = dict.fromkeys(sdk.PACKAGES) | {"torch-neuronx": version}
+    monkeypatch.setattr(sdk, "versions", lambda: versions)
     monkeypatch.setitem(sys.modules, "torch_neuronx", types.ModuleType("torch_neuronx"))
 
 
@@ -80,7 +80,7 @@ def test_the_fp8_flag_is_set_for_the_call_alone(xla, dtype, monkeypatch):
     monkeypatch.setenv("NEURON_CC_FLAGS", "-O1")
     update, cache = _arrays(dtype)
     launch(exchange, update, cache)
-    assert xla[0] == f"tensors -O1 {_sdk.E4M3FN_FLAG}" and os.environ["NEURON_CC_FLAGS"] == "-O1"
+    assert xla[0] == f"tensors -O1 {sdk.E4M3FN_FLAG}" and os.environ["NEURON_CC_FLAGS"] == "-O1"
     assert cache.tobytes() == update.tobytes()
 
 
@@ -106,7 +106,7 @@ def test_the_second_identical_standalone_launch_warns(xla, cause, machine, monke
 def test_later_releases_have_a_device_of_their_own(monkeypatch):
     _install_torch_neuronx(monkeypatch, "2.14.3.0.282")
     with pytest.raises(BackendError, match=r"gives no device: .*neuron"):  # this torch has none
-        _sdk.torch_device()
+        sdk.torch_device()
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_switch_leaves_our_own_layers_and_commands_on_our_kernel(installed, tmp_
     sdk = {"PYTHONPATH": write_files(tmp_path, sdk_files()), **FORCED}
     code = """
 import inspect, nkilib.layers
-from nkilib._own_kernels import swa_fused_cte
+from nkilib._backend.own_kernels import swa_fused_cte
 print("_swa_fused_nki" in inspect.getfile(swa_fused_cte.func))
 """
     assert installed.python(code + KERNEL, **sdk) == "True\nbundled"

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nkilib import _sdk
-from nkilib._inplace import kernel_function, returned_parameters
+from nkilib._backend import sdk
+from nkilib._backend.inplace import kernel_function, returned_parameters
 from nkilib.errors import BackendError, ConfigError
 from nkilib.launch import BACKENDS, launch, observe, resolve
 from nkilib.targets import CORES_VARIABLE, INF2, TARGET_VARIABLE, TRN1, TRN2, TRN3
@@ -88,7 +88,7 @@ def test_nothing_falls_back_without_the_sdk(name, machine, no_sdk):
     [("0.0.1", "placeholder"), ("0.4.0+1234", "too old"), ("0.10.0", "`import nki` fails")],
 )
 def test_an_unusable_nki_is_named(version, message, no_sdk, monkeypatch):
-    monkeypatch.setattr(_sdk, "versions", lambda: {"nki": version})
+    monkeypatch.setattr(sdk, "versions", lambda: {"nki": version})
     with pytest.raises(BackendError, match=message):
         resolve("sdk-simulator")
 

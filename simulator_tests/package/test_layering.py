@@ -7,32 +7,37 @@ import pytest
 
 PACKAGE = Path(__file__).parents[2] / "nkilib"
 
-# Lowest first. A module may import its own layer and those before it.
+# Lowest first. A module may import its own layer and those before it. The modules of `_backend`
+# lie on both sides of the kernels, so each has a place of its own.
 LAYERS = [
-    {"errors", "targets", "_nki_versions", "_overlay", "__version__"},
-    {"_arrays", "_extras", "_files", "_inplace", "rope", "reference"},
-    {"sim", "_nki", "_nki_types"},
+    {"errors", "targets", "_overlay", "_backend", "_backend.nki_versions", "__version__"},
+    {"_host", "_backend.inplace", "_backend.wheel", "rope", "reference"},
+    {"sim", "_backend.which_nki", "_nki_types"},
     {"kernels"},
-    {"experimental", "_own_kernels"},
-    {"_sdk", "_stacks", "_host_launch", "launch"},
+    {"experimental", "_backend.own_kernels"},
+    {"_backend.sdk", "_backend.stacks", "_backend.host_launch", "launch"},
     {"cache", "linear", "layers", "workload"},
     {"integrations", "bench", "check", "selftest", "cli", "__main__"},
 ]
 # Parts that may import less than their layer allows: nothing of ours but these.
 ONLY = {
+    "_backend": set(),  # its __init__ runs before NumPy is installed
+    "_backend.wheel": set(),  # runs at every interpreter's start
+    "_host": {"errors"},
     "reference": {"errors", "targets"},  # it judges the kernels, so it shares no code with them
-    "kernels": {"_nki", "_nki_types"},  # kernels know nothing of the simulator or the host
-    "experimental": {"_nki", "_nki_types", "kernels"},
+    "kernels": {"_backend.which_nki", "_nki_types"},  # they know no simulator and no host
+    "experimental": {"_backend.which_nki", "_nki_types", "kernels"},
 }
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
 
 def _part(module):
-    return module.split(".")[1]
+    names = module.removesuffix(".__init__").split(".")[1:]
+    return ".".join(names[: 2 if names[:1] == ["_backend"] else 1])
 
 
 def _imports(source, package):
-    """The top-level parts of nkilib that a source imports, inside functions too."""
+    """The parts of nkilib that a source imports, inside functions too."""
     modules = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -45,14 +50,14 @@ def _imports(source, package):
 
 
 def _violations(path, source):
-    own = Path(path.parts[0]).stem
-    if own == "__init__":
+    own = _part(".".join(("nkilib", *path.with_suffix("").parts)))
+    if not own:
         own = "errors"  # `import nkilib` loads the lowest layer only
     if own not in RANK:
         return [f"{path}: give {own} a place in LAYERS"]
     allowed = ONLY.get(own, {part for part in RANK if RANK[part] <= RANK[own]}) | {own}
     if own != "experimental":
-        allowed -= {"experimental"}  # AWS's switch can swap those; use _own_kernels
+        allowed -= {"experimental"}  # AWS's switch can swap those; use own_kernels
     found = _imports(source, ("nkilib", *path.parent.parts))
     return [f"{path} imports nkilib.{part}" for part in sorted(found - allowed)]
 
@@ -71,6 +76,10 @@ def test_imports_point_to_lower_layers():
         ("kernels/attend.py", "from nkilib import sim"),
         ("reference.py", "from .kernels import window"),
         ("layers/attention.py", "from nkilib.experimental.attention import swa_fused_cte"),
+        ("_host/arrays.py", "from nkilib.sim import dtypes"),
+        ("_backend/inplace.py", "from . import sdk"),
+        ("sim/run.py", "from nkilib._backend.sdk import versions"),
+        ("_backend/unplaced.py", ""),
         ("unplaced.py", ""),
     ],
 )

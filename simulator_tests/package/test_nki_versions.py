@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nkilib._nki_versions import NKI_05, NKI_06, NKI_07, NKI_VARIABLE, get_nki_version
+from nkilib._backend.nki_versions import NKI_05, NKI_06, NKI_07, NKI_VARIABLE, get_nki_version
 from nkilib.errors import ConfigError
 
 
@@ -32,7 +32,7 @@ def test_the_default_is_the_nearest_to_the_installed_sdk(tmp_path, monkeypatch, 
     monkeypatch.delenv(NKI_VARIABLE, raising=False)
     script = (
         f"import sys; sys.path.append({str(tmp_path)!r})\n"
-        "from nkilib._nki_versions import get_nki_version; print(get_nki_version())"
+        "from nkilib._backend.nki_versions import get_nki_version; print(get_nki_version())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == chosen
 

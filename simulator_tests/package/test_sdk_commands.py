@@ -10,8 +10,8 @@ import pytest
 
 from hw_tests import bench
 from hw_tests.catalog import CALLS, Call
-from nkilib import _sdk
-from nkilib._inplace import kernel_function, returned_parameters
+from nkilib._backend import sdk
+from nkilib._backend.inplace import kernel_function, returned_parameters
 from nkilib.cli.main import main
 from nkilib.errors import BackendError
 from nkilib.experimental import attention
@@ -22,7 +22,7 @@ from simulator_tests.package.mock_sdk import ROOT, run
 
 EXCHANGE = "simulator_tests.package.toy_kernels:exchange"
 ONE_CASE = "test_twelve_positional_arguments"
-needs_no_sdk = pytest.mark.skipif(_sdk.sdk_installed(), reason="the real SDK is installed")
+needs_no_sdk = pytest.mark.skipif(sdk.sdk_installed(), reason="the real SDK is installed")
 
 
 def _arguments(**options):
@@ -38,12 +38,12 @@ def _make(target, arguments="", check=True):
 
 def test_compiling_needs_no_device(fake_nki, tmp_path, monkeypatch):
     monkeypatch.setenv("NKI_SIMULATOR", "1")  # must not reach the child, which would only simulate
-    neff = json.loads(_sdk.compile_kernel(EXCHANGE, _arguments(), TRN2, 2, tmp_path).read_text())
+    neff = json.loads(sdk.compile_kernel(EXCHANGE, _arguments(), TRN2, 2, tmp_path).read_text())
     assert (neff["target"], neff["lnc"]) == ("trn2", 2)
     assert neff["inputs"]["cache"] == ["float8_e4m3", [4, 4]]
 
     with pytest.raises(BackendError, match=r"(?s)did not compile for trn2.*refuse is set"):
-        _sdk.compile_kernel(EXCHANGE, _arguments(refuse=True), TRN2, 2, tmp_path)
+        sdk.compile_kernel(EXCHANGE, _arguments(refuse=True), TRN2, 2, tmp_path)
 
 
 def test_bench_writes_measured_beside_modelled(machine, fake_nki, tmp_path, monkeypatch):
@@ -70,7 +70,7 @@ def test_bench_writes_measured_beside_modelled(machine, fake_nki, tmp_path, monk
     assert status == 1 and "refuse is set" in refused["error"]
     assert [timed[key] for key in ("min_us", "median_us", "p99_us")] == pytest.approx([1, 51, 100])
     assert timed["modelled_us"] > 0
-    assert report["version"] == 1 and set(report["packages"]) > set(_sdk.PACKAGES)
+    assert report["version"] == 1 and set(report["packages"]) > set(sdk.PACKAGES)
     assert (report["instance_type"], report["target"], report["cores"]) == (
         "trn2.48xlarge",
         "trn2",
@@ -138,7 +138,7 @@ def test_doctor_describes_the_machine(machine, fake_nki, capsys):
     report = " ".join(capsys.readouterr().out.split())
     assert "Instance type trn2.48xlarge Devices neuron0 Default back end device" in report
     assert "Target trn2 Cores per launch 2" in report
-    assert f"{_sdk.E4M3FN_FLAG} which is not in NEURON_CC_FLAGS" in report
+    assert f"{sdk.E4M3FN_FLAG} which is not in NEURON_CC_FLAGS" in report
     assert "swa_fused_cte ours" in report
 
 
@@ -152,7 +152,7 @@ def test_doctor_describes_the_machine(machine, fake_nki, capsys):
     ],
 )
 def test_doctor_fails_on_an_unusable_sdk(version, compiler, problem, fake_nki, monkeypatch, capsys):
-    monkeypatch.setattr(_sdk, "versions", lambda: dict.fromkeys(_sdk.PACKAGES) | {"nki": version})
+    monkeypatch.setattr(sdk, "versions", lambda: dict.fromkeys(sdk.PACKAGES) | {"nki": version})
     if not compiler:
         monkeypatch.setenv("PATH", "")
     assert main(["doctor"]) == (1 if problem else 0)
@@ -163,7 +163,7 @@ def test_doctor_fails_on_an_unusable_sdk(version, compiler, problem, fake_nki, m
 
 def test_a_compiler_beside_the_interpreter_must_be_on_the_path(machine, fake_nki, monkeypatch):
     machine("trn1.2xlarge")
-    folder = os.path.dirname(_sdk.compiler_path())
+    folder = os.path.dirname(sdk.compiler_path())
     monkeypatch.setattr(sys, "executable", os.path.join(folder, "python"))
     monkeypatch.setenv("PATH", "")
     with pytest.raises(BackendError, match=f"activate the environment, or add {folder}"):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from nkilib import _sdk
-from nkilib._stacks import STACKS
+from nkilib._backend import sdk
+from nkilib._backend.stacks import STACKS
 from nkilib.cli.main import main
 from simulator_tests.package.mock_sdk import ROOT, run
 
@@ -61,7 +61,7 @@ def test_make_installs_nothing_for_an_unknown_stack(install_sdk):
 def test_doctor_names_the_stack(instance, installed, extra, machine, monkeypatch, capsys):
     if instance:
         machine(instance)
-    monkeypatch.setattr(_sdk, "versions", lambda: dict.fromkeys(_sdk.PACKAGES) | {"nki": installed})
+    monkeypatch.setattr(sdk, "versions", lambda: dict.fromkeys(sdk.PACKAGES) | {"nki": installed})
     main(["doctor"])
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Extra")]
     assert f" {extra} (" in line and line.endswith(" ".join(STACKS[extra].requirements))

@@ -1,6 +1,6 @@
 """Kernels just large enough to show what a launch does with arguments and results."""
 
-from nkilib._nki import ensure_nki
+from nkilib._backend.which_nki import ensure_nki
 
 ensure_nki()
 

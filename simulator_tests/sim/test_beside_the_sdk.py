@@ -97,7 +97,7 @@ def execute(folder, files, script):
 def test_a_kernel_bound_to_the_sdk_runs_here_and_the_sdk_is_untouched(tmp_path):
     script = f"""
 import sys
-from nkilib._nki import ensure_nki, sdk_installed
+from nkilib._backend.which_nki import ensure_nki, sdk_installed
 ensure_nki()
 import kernels, nki, stages
 before = dict(vars(stages))
@@ -122,7 +122,7 @@ assert nki.simulate_kernel is nkilib.sim.simulate_kernel and hasattr(nki.isa, "n
 def test_the_simulator_stands_in_for_the_placeholder_without_importing_torch(tmp_path):
     script = f"""
 import sys
-from nkilib._nki import ensure_nki, sdk_installed
+from nkilib._backend.which_nki import ensure_nki, sdk_installed
 assert not sdk_installed()
 ensure_nki()
 import kernels, stages

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from nkilib._files import write_file
+from nkilib._host.files import write_file
 from nkilib.bench import page
 from nkilib.errors import ConfigError
 from nkilib.selftest import survey

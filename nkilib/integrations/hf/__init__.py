@@ -1,6 +1,6 @@
 """Run the attention of a transformers model on the fused kernels and their cache."""
 
-from nkilib._extras import require
+from nkilib._host.extras import require
 
 for _package in ("torch", "transformers"):
     require(_package, extra="hf", purpose="running a transformers model")

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, DynamicCache
 
+from nkilib._host.text_files import as_utf8
 from nkilib.cache.quantization import Coding
 from nkilib.errors import ConfigError
-from nkilib.integrations._files import as_utf8
 from nkilib.integrations.hf import modules
 from nkilib.integrations.hf.scales import KVScales, checkpoint_scales
 from nkilib.integrations.hf.verification import relative_errors

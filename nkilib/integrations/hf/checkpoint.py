@@ -8,8 +8,8 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
+from nkilib._host.text_files import read_json_object
 from nkilib.errors import ConfigError
-from nkilib.integrations._files import read_json_object
 
 # In the order in which transformers looks, and then as its `variant` argument names them.
 _ENTRY_FILES = (

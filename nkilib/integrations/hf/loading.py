@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import transformers
 
+from nkilib._host.text_files import as_utf8, read_json_object
 from nkilib.errors import ConfigError
-from nkilib.integrations._files import as_utf8, read_json_object
 from nkilib.integrations._model_config import ModelConfig, read_config
 
 _SETTINGS = ("generation_config.json", "tokenizer_config.json")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nkilib._files import write_file
+from nkilib._host.files import write_file
+from nkilib._host.text_files import read_json_object
 from nkilib.cache.quantization import positive_scale
 from nkilib.errors import ConfigError
-from nkilib.integrations._files import read_json_object
 from nkilib.integrations.hf.checkpoint import stored_tensors
 
 _VERSION = 1

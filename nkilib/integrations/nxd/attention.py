@@ -10,7 +10,7 @@ that a kernel returns, because in a traced graph those that were passed in keep 
 import importlib
 from typing import Any
 
-from nkilib._own_kernels import swa_fused_cte, swa_fused_tkg
+from nkilib._backend.own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib.errors import ConfigError
 from nkilib.integrations.nxd.support import check_supported
 from nkilib.integrations.nxd.weights import torch, weight_arguments

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nkilib._extras import require
+from nkilib._host.extras import require
 from nkilib.errors import ConfigError
 
 torch = require("torch", extra="torch", purpose=__package__)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nkilib._nki_versions import NKI_06
+from nkilib._backend.nki_versions import NKI_06
 from nkilib.sim import constants, indirect
 from nkilib.sim.context import current_core
 from nkilib.sim.core import Core, NkiInstruction

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nkilib._nki_versions import STABLE_SINCE
+from nkilib._backend.nki_versions import STABLE_SINCE
 from nkilib.sim import dtypes, isa
 from nkilib.sim.constants import PSUM, PSUM_BANK_BYTES, SBUF, engine
 from nkilib.sim.context import current_core

@@ -3,6 +3,6 @@
 import os
 from pathlib import Path
 
-from nkilib import _sdk
+from nkilib._backend import sdk
 
-_sdk.SYSTEM_ROOT = Path(os.environ["FAKE_MACHINE"])
+sdk.SYSTEM_ROOT = Path(os.environ["FAKE_MACHINE"])

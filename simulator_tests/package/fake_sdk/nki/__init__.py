@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nkilib import _sdk
+from nkilib._backend import sdk
 from nkilib.sim.kernel import jit as _our_jit
 from nkilib.sim.modules import simulated_modules
 from nkilib.sim.run import trace_kernel
@@ -46,7 +46,7 @@ class Kernel:
             neff = {"target": _target().name, "lnc": self.lnc, "inputs": inputs}
             Path(_ARTIFACTS).mkdir()
             Path(_ARTIFACTS, "kernel.neff").write_text(json.dumps(neff))
-        if not _sdk.devices():
+        if not sdk.devices():
             raise RuntimeError("the Neuron runtime found no device")
         return results
 

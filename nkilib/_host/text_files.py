@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nkilib._files import write_file
+from nkilib._host.files import write_file
 from nkilib.errors import ConfigError
 
 _LIMIT_BYTES = 2**24  # far above any config, and far below the weights that lie beside one

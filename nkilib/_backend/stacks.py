@@ -7,8 +7,8 @@ dependency is installed. The versions are those of AWS's release manifests and i
 import sys
 from dataclasses import dataclass
 
-from nkilib import _sdk
-from nkilib._nki_versions import NKI_05, NKI_06, NKI_07, NkiVersion, release_number
+from nkilib._backend import sdk
+from nkilib._backend.nki_versions import NKI_05, NKI_06, NKI_07, NkiVersion, release_number
 from nkilib.errors import ConfigError
 
 
@@ -39,9 +39,9 @@ def get_stack(extra: str = "") -> Stack:
         if extra not in STACKS:
             raise ConfigError(f"the stack is {extra!r}; use one of {', '.join(STACKS)}")
         return STACKS[extra]
-    chip = _sdk.device_target()
+    chip = sdk.device_target()
     suitable = [stack for stack in STACKS.values() if chip is None or chip.name in stack.chips]
-    installed = min(release_number(_sdk.versions()["nki"] or "0.0"), NATIVE.nki.number)
+    installed = min(release_number(sdk.versions()["nki"] or "0.0"), NATIVE.nki.number)
     default = suitable[0] if chip else STANDALONE
     return next((stack for stack in suitable if stack.nki.number == installed), default)
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from nkilib import _sdk
+from nkilib._backend import sdk
 from nkilib.errors import BackendError, ConfigError
 from nkilib.targets import Target
 
@@ -24,12 +24,12 @@ _compiled: set[Hashable] = set()
 
 def compiles_once() -> bool:
     """Whether arrays go through torch-neuronx."""
-    return not _standalone_chosen() and _sdk.torch_neuronx_installed()
+    return not _standalone_chosen() and sdk.torch_neuronx_installed()
 
 
 def require_compiling_once() -> None:
     """For a command that repeats launches by the thousand: raise if each would compile."""
-    if not (_standalone_chosen() or _sdk.torch_neuronx_installed()):
+    if not (_standalone_chosen() or sdk.torch_neuronx_installed()):
         raise BackendError(
             f"without torch-neuronx every launch on the device compiles its kernel again; {_FIX}, "
             f"or set {STANDALONE_VARIABLE}=1 to accept that"
@@ -38,7 +38,7 @@ def require_compiling_once() -> None:
 
 def run(function: Callable[..., Any], arguments: dict[str, Any], target: Target, cores: int) -> Any:
     """Run a kernel function on NumPy arrays and constants. Its results are NumPy arrays too."""
-    entry = _sdk.entry_point(function, cores, False)
+    entry = sdk.entry_point(function, cores, False)
     dtypes = {value.dtype.name for value in arguments.values() if hasattr(value, "dtype")}
     # torch's only e4m3 is e4m3fn, which from trn3 on is a different type to the chip.
     if "float8_e4m3" in dtypes and target.generation >= 4:
@@ -62,19 +62,19 @@ def _standalone_chosen() -> bool:
 def _run_as_tensors(entry: Callable[..., Any], arguments: dict[str, Any], target: Target) -> Any:
     import numpy as np
 
-    from nkilib._arrays import is_torch, to_numpy, to_torch
+    from nkilib._host.arrays import is_torch, to_numpy, to_torch
 
     def to_host(value: Any) -> Any:
-        return _sdk.for_chip(to_numpy(value.cpu()), target) if is_torch(value) else value
+        return sdk.for_chip(to_numpy(value.cpu()), target) if is_torch(value) else value
 
-    device = _sdk.torch_device()
+    device = sdk.torch_device()
     tensors = {
         name: to_torch(np.require(value, requirements=("C", "W"))).to(device)
         for name, value in arguments.items()
         if isinstance(value, np.ndarray)
     }
     returned = entry(**arguments | tensors)
-    _sdk.run_pending_graph(device)
+    sdk.run_pending_graph(device)
     if isinstance(returned, tuple | list):
         return tuple(map(to_host, returned))
     return to_host(returned)
@@ -84,9 +84,9 @@ def _run_as_tensors(entry: Callable[..., Any], arguments: dict[str, Any], target
 def _fp8_flag() -> Iterator[None]:
     """Rule F4. The compiler keeps only the last use of the option, so the user's own is left."""
     flags = os.environ.get(_FLAGS_VARIABLE, "")
-    if _sdk.E4M3FN_FLAG.partition("=")[0] not in flags:
-        flags = f"{flags} {_sdk.E4M3FN_FLAG}".strip()
-    with _sdk.environment(_FLAGS_VARIABLE, flags):
+    if sdk.E4M3FN_FLAG.partition("=")[0] not in flags:
+        flags = f"{flags} {sdk.E4M3FN_FLAG}".strip()
+    with sdk.environment(_FLAGS_VARIABLE, flags):
         yield
 
 

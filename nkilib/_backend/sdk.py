@@ -21,9 +21,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nkilib._files import write_file
-from nkilib._nki import sdk_installed
-from nkilib._nki_versions import NKI_05, release_number
+from nkilib._backend.nki_versions import NKI_05, release_number
+from nkilib._backend.which_nki import sdk_installed
+from nkilib._host.files import write_file
 from nkilib._overlay import OUR_FOLDER
 from nkilib.errors import BackendError, ConfigError
 from nkilib.targets import CORES_VARIABLE, SIMULATOR_VARIABLE, TARGET_VARIABLE, Target, get_target
@@ -249,7 +249,7 @@ def _new_job(folder: Path, arguments: Mapping[str, Any], target: Target) -> Path
 def _run_child(python: str, work: Path, variables: dict[str, str], *words: str) -> str:
     """Run one job of this module in ``work``, and return the end of its log."""
     inherited = {name: value for name, value in os.environ.items() if name != SIMULATOR_VARIABLE}
-    command = [os.path.abspath(python), "-m", "nkilib._sdk", *words]
+    command = [os.path.abspath(python), "-m", "nkilib._backend.sdk", *words]
     log = work / "log.txt"
     try:
         with log.open("w") as stream:

@@ -1,0 +1,1 @@
+"""What all host code shares: arrays, dtypes, argument checks, files and the window."""
