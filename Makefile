@@ -15,7 +15,7 @@ NRTPY_VENV ?= .venv-nrtpy
 ARGS ?=
 
 .DEFAULT_GOAL := help
-.PHONY: help run bench bench-docs bench-record timing-check accuracy conformance test lint format install-sdk test-sdk test-hw bench-hw clean
+.PHONY: help run bench bench-docs bench-record timing-check accuracy conformance probes test lint format install-sdk test-sdk test-hw bench-hw clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -44,6 +44,9 @@ accuracy: $(VENV)/.dev ## Download SmolLM2, and compare it through the kernels w
 
 conformance: $(VENV)/.dev ## Run AWS's kernels on our simulator: SDK=checkout LIBRARY=checkout
 	$(BIN)/python -m validation.conformance $(if $(SDK),--sdk "$(SDK)") $(if $(LIBRARY),--library "$(LIBRARY)") $(ARGS)
+
+probes: $(VENV)/.dev ## Give each new instruction form a probe; SDK= and LIBRARY= record AWS's afresh
+	$(BIN)/python -m validation.conformance.precedent --update $(if $(SDK),--sdk "$(SDK)") $(if $(LIBRARY),--library "$(LIBRARY)")
 
 test: $(VENV)/.dev ## Run the tests on our simulator
 	$(ONE_THREAD) NKILIB_SIM_STRICT=1 $(BIN)/python -m pytest -n 2 -o testpaths=simulator_tests $(ARGS)

@@ -44,7 +44,7 @@ def run(function: Callable[..., Any], arguments: dict[str, Any], target: Target,
     if "float8_e4m3" in dtypes and target.generation >= 4:
         fix = "use float8_e4m3fn, which torch has"
     elif compiles_once():
-        with _fp8_flag() if "float8_e4m3" in dtypes else contextlib.nullcontext():
+        with fp8_flag() if "float8_e4m3" in dtypes else contextlib.nullcontext():
             return _run_as_tensors(entry, arguments, target)
     else:
         fix = f"unset {STANDALONE_VARIABLE}" if _standalone_chosen() else _FIX
@@ -81,7 +81,7 @@ def _run_as_tensors(entry: Callable[..., Any], arguments: dict[str, Any], target
 
 
 @contextlib.contextmanager
-def _fp8_flag() -> Iterator[None]:
+def fp8_flag() -> Iterator[None]:
     """Rule F4. The compiler keeps only the last use of the option, so the user's own is left."""
     flags = os.environ.get(_FLAGS_VARIABLE, "")
     if sdk.E4M3FN_FLAG.partition("=")[0] not in flags:

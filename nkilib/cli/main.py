@@ -22,6 +22,7 @@ COMMANDS = {
     "bench": "print modelled times beside the roofline",
     "profile": "show where a kernel's modelled time goes",
     "check": "report Python that the NKI compiler refuses",
+    "selftest": "try each unproven instruction and each kernel on a device, and write a report",
     "doctor": "show the SDK, the devices and whose swa_fused_cte an import gets",
 }
 

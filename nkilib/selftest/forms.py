@@ -79,7 +79,8 @@ def form_of(instruction: Instruction) -> Form:
         *zip(("dst", "reduce_res"), instruction.writes, strict=False),
         *zip(_read_roles(instruction), instruction.reads, strict=True),
     ]
-    moved = {access.dtype for role, access in accesses if role in ("dst", "src")}
+    # A kernel can mix the two kinds of e4m3 only on chips that read them alike (rule F4).
+    moved = {access.dtype.removesuffix("fn") for role, access in accesses if role in ("dst", "src")}
     is_bytes = instruction.name in _MOVES_BYTES and len(moved) == 1
     tiles = [
         (role, _tile(access, is_bytes and role in ("dst", "src"))) for role, access in accesses

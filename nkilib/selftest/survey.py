@@ -1,16 +1,23 @@
-"""Small calls that between them take every path through every kernel, and what they execute."""
+"""Small calls that between them reach every instruction in the kernels, and what they emit."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from nkilib._backend import sdk
 from nkilib._backend.inplace import kernel_function
 from nkilib._backend.own_kernels import linear, swa_fused_cte, swa_fused_tkg
-from nkilib.sim.run import trace_kernel
-from nkilib.sim.trace import Instruction
+from nkilib.selftest.forms import Form, form_of
+from nkilib.sim.reports import SimulationWarning
+from nkilib.sim.run import STRICT_VARIABLE, trace_kernel
 from nkilib.targets import Target
 from nkilib.workload import Workload, placeholder_arguments
 from nkilib.workload.stages import stage_calls
@@ -32,6 +39,8 @@ _PREFILLS = [
     Workload(q_heads=2, window=700, prior=700, cache_dtype="e4m3"),
     replace(_BARE, q_heads=2, d_head=128, block_size=16, prior=100),
     replace(_BARE, tokens=1, q_heads=6, kv_heads=3, d_head=128, window=50),
+    Workload(tokens=200, q_heads=1, kv_heads=1),
+    Workload(tokens=400, q_heads=1, kv_heads=1, window=256, prior=128, cache_dtype="e5m2"),
     Workload(q_heads=1, kv_heads=1, window=0, prior=9000),  # several stretches of keys
     Workload(tokens=16, hidden=8192, q_heads=16),  # weights that do not fit SBUF together
 ]
@@ -44,9 +53,12 @@ _DECODES = [
     replace(_STEP, tokens=2, q_heads=2, kv_heads=1, window=700, prior=1309, cache_dtype="e4m3"),
     replace(_STEP, batch=40, q_heads=1, kv_heads=1, window=50, table_width=700, rope_dtype="bf16"),
     replace(_STEP, q_heads=1, kv_heads=1, rope_dtype="bf16"),
+    Workload(batch=40, tokens=2, q_heads=8, kv_heads=1, window=256, prior=2400),
+    replace(_STEP, batch=2, tokens=8, window=0, prior=9000, cache_dtype="e5m2"),
     replace(_STEP, window=0, prior=9000, block_size=16, cache_dtype="e4m3"),
 ]
 _STAGED = [Workload(tokens=640, q_heads=2, kv_heads=1), *_PREFILLS[1:3]]
+_PADDED = [*_PREFILLS[:3], _PREFILLS[4], _DECODES[2], _DECODES[-2]]  # given seq_lens too
 
 _FLOATS = (ml_dtypes.bfloat16, np.float16, np.float32)
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
@@ -94,15 +106,43 @@ def calls() -> Iterator[Call]:
         yield swa_fused_tkg, placeholder_arguments(workload)
     for workload in _STAGED:
         yield from stage_calls(placeholder_arguments(workload))
+    for workload in _PADDED:
+        lengths = np.full((workload.batch, 1), workload.tokens - 1, np.int32)
+        arguments = placeholder_arguments(workload) | {"seq_lens": lengths}
+        yield swa_fused_cte if workload.tokens > 8 else swa_fused_tkg, arguments
     yield from _linear_calls()
 
 
-def instructions(target: Target) -> Iterator[tuple[str, Instruction]]:
-    """Each instruction of the calls, traced on our simulator, with the name of its kernel."""
+@dataclass(frozen=True)
+class Usage:
+    """What the kernels do on one generation."""
+
+    kernels: dict[Form | str, set[str]]  # those that emit each form, or trip each rule
+    lines: dict[Form, set[tuple[str, int]]]  # where each form is emitted
+
+
+@contextmanager
+def leniently() -> Iterator[list[warnings.WarningMessage]]:
+    """Have our simulator run reported faults, and collect its warnings instead of showing them."""
+    with sdk.environment(STRICT_VARIABLE, "0"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", SimulationWarning)
+        yield caught
+
+
+@cache
+def usage(target: Target) -> Usage:
+    """Trace the calls on our simulator, on one core and on two where the chip has them."""
+    found = Usage(defaultdict(set), defaultdict(set))
     for kernel, arguments in calls():
         name = kernel_function(kernel).__name__
         for cores in range(1, target.max_cores + 1):
-            _, trace = trace_kernel(kernel[cores], (), arguments, target=target, compute=False)
-            for core in trace.cores:
-                for instruction in core:
-                    yield name, instruction
+            with leniently() as caught:
+                _, trace = trace_kernel(kernel[cores], (), arguments, target=target, compute=False)
+            for warning in caught:
+                if isinstance(warning.message, SimulationWarning):
+                    found.kernels[warning.message.rule].add(name)
+            for instruction in chain.from_iterable(trace.cores):
+                form = form_of(instruction)
+                found.kernels[form].add(name)
+                found.lines[form].add(instruction.source)
+    return Usage(dict(found.kernels), dict(found.lines))

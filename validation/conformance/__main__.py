@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from nkilib.errors import ConfigError
-from validation.conformance import examples
+from validation.conformance import examples, precedent
 from validation.conformance.case import Case, Examples, Library
 from validation.conformance.run import library_cases, run_case
 
@@ -56,8 +56,9 @@ def main(argv: list[str] | None = None) -> int:
         help="a checkout of aws-neuron/nki-library (default: the SDK's installed nkilib.core)",
     )
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    options = parser.parse_args(argv)
     try:
-        cases = _cases(parser.parse_args(argv))
+        cases = _cases(options)
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -65,6 +66,8 @@ def main(argv: list[str] | None = None) -> int:
     print("|-|-|-|-|-|-|-|-|")
     passed = sum(_report(case) for case in cases)
     print(f"\n{passed} of {len(cases)} cases pass")
+    if not options.only:
+        precedent.report()
     return 0 if passed == len(cases) else 1
 
 

@@ -5,20 +5,19 @@ import contextlib
 import io
 import os
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from nkilib._host.files import write_file
 from nkilib.bench import page
 from nkilib.errors import ConfigError
 from nkilib.selftest import survey
+from nkilib.selftest.checks import PROBED
 from nkilib.selftest.forms import Form, form_of, read_table, write_table
 from nkilib.sim.kernel import jit
-from nkilib.sim.run import STRICT_VARIABLE, trace_kernel
+from nkilib.sim.run import trace_kernel
 from nkilib.targets import TRN1, TRN2, TRN3, Target, get_target
 from validation.conformance import examples, traced
 from validation.conformance.case import Examples, Library
@@ -28,7 +27,6 @@ TARGETS = (TRN1, TRN2, TRN3)
 _ROOT = Path(__file__).parents[2]
 CITED = Path(__file__).with_name("cited_forms.txt")
 TRACED = Path(__file__).with_name("traced_forms.txt")
-PROBED = _ROOT / "nkilib" / "selftest" / "probed_forms.txt"
 _PAGE = _ROOT / "docs" / "conformance.md"
 
 _TRACED_HEADER = """\
@@ -53,11 +51,10 @@ def recorded() -> Precedents:
 
 
 def emitted(target: Target) -> Places:
-    places: Places = defaultdict(set)
-    for _, instruction in survey.instructions(target):
-        file, line = instruction.source
-        places[form_of(instruction)].add(f"{os.path.relpath(file, _ROOT)}:{line}")
-    return places
+    return {
+        form: {f"{os.path.relpath(file, _ROOT)}:{line}" for file, line in sources}
+        for form, sources in survey.usage(target).lines.items()
+    }
 
 
 def nearest(form: Form, known: dict[Form, str]) -> Form | None:
@@ -71,8 +68,9 @@ def nearest(form: Form, known: dict[Form, str]) -> Form | None:
     return min(candidates, key=lambda each: len(words(each) ^ words(form)), default=None)
 
 
-def report(precedents: Precedents, ours: dict[Target, Places]) -> None:
+def report() -> None:
     """Print each form without precedent, where we emit it, and the nearest that has one."""
+    precedents, ours = recorded(), {target: emitted(target) for target in TARGETS}
     for target, places in ours.items():
         known = precedents[target.generation]
         print(f"\n## Forms without precedent on gen{target.generation}\n")
@@ -116,12 +114,7 @@ def _aws_calls(sdk: Path, checkout: Path) -> Iterator[tuple[str, Any, dict[str, 
 def trace_aws(sdk: Path, library: Path) -> str:
     """The text of the record."""
     sources: dict[tuple[int, Form], str] = {}
-    with (
-        mock.patch.dict(os.environ, {STRICT_VARIABLE: "0"}),
-        contextlib.redirect_stdout(io.StringIO()),  # the library logs its tiling
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")  # our simulator's remarks on kernels that are not ours
+    with survey.leniently(), contextlib.redirect_stdout(io.StringIO()):  # the library logs
         for source, kernel, arguments, target in _aws_calls(sdk, library):
             _, trace = trace_kernel(kernel, (), arguments, target=target, compute=False)
             for form in {form_of(instruction) for core in trace.cores for instruction in core}:
@@ -130,8 +123,9 @@ def trace_aws(sdk: Path, library: Path) -> str:
     return _TRACED_HEADER + write_table(rows)
 
 
-def update(precedents: Precedents, ours: dict[Target, Places]) -> None:
+def update() -> None:
     """Give every form without precedent a probe, and put the counts in the docs."""
+    precedents, ours = recorded(), {target: emitted(target) for target in TARGETS}
     rows = [
         (target.generation, "", form)
         for target, places in ours.items()
@@ -160,7 +154,10 @@ def main(argv: list[str] | None = None) -> int:
         except ConfigError as error:
             print(f"error: {error}", file=sys.stderr)
             return 2
-    (update if options.update else report)(recorded(), {t: emitted(t) for t in TARGETS})
+    if options.update:
+        update()
+    else:
+        report()
     return 0
 
 

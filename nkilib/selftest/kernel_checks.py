@@ -1,0 +1,108 @@
+"""Each kernel at a small shape, against float64."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from nkilib._backend import host_launch, sdk
+from nkilib._backend.own_kernels import linear, swa_fused_cte, swa_fused_tkg
+from nkilib._host.arrays import to_numpy, to_torch
+from nkilib.launch import Launcher
+from nkilib.selftest.form_probe import ACTIVATIONS
+from nkilib.workload import OUTPUT_LIMIT, MismatchError, Workload, build_arguments, verify
+from nkilib.workload.stages import run_stages
+
+_PREFILL = Workload(tokens=200, hidden=288, prior=130, block_size=32)
+_DECODE = replace(_PREFILL, batch=3, tokens=1, prior=(0, 131, 190))
+_LONG: dict[str, Any] = {"window": 0, "prior": 700, "cache_dtype": "e4m3fn"}
+_STAGES = ("qkv_rope", "paged_attention", "write_kv_cache", "output_projection")
+
+
+class NotRunError(Exception):
+    """This machine cannot run the check."""
+
+
+def _fused(kernel: Any, workload: Workload, launcher: Launcher) -> None:
+    verify(partial(launcher, kernel), build_arguments(workload), launcher.target)
+
+
+def _beside_nan(launcher: Launcher) -> None:
+    """No probe holds a NaN, yet the sequences of a decode batch share their tiles."""
+    arguments = build_arguments(replace(_DECODE, idle_rows=(1,)))
+    arguments["hidden_states"][1] = np.nan
+    verify(partial(launcher, swa_fused_tkg), arguments, launcher.target)
+
+
+def _padded(launcher: Launcher) -> None:
+    arguments = build_arguments(_PREFILL) | {"seq_lens": np.array([[150]], np.int32)}
+    arguments["hidden_states"][:, 150:] = np.nan
+    verify(partial(launcher, swa_fused_cte), arguments, launcher.target)
+
+
+def _stages(launcher: Launcher) -> None:
+    verify(partial(run_stages, launcher), build_arguments(_PREFILL), launcher.target)
+
+
+def _e4m3fn_on_device(kernel: Any, workload: Workload, launcher: Launcher) -> None:
+    """As a model calls it. A simulator has no device tensors, and is given e4m3fn arrays."""
+    workload = replace(workload, cache_dtype="e4m3fn")
+    if launcher.backend != "device":
+        return _fused(kernel, workload, launcher)
+    if not sdk.torch_neuronx_installed():
+        raise NotRunError("device tensors need torch-neuronx")
+    device = sdk.torch_device()
+
+    def run(**arguments: Any) -> list[np.ndarray]:
+        arrays = {name: value for name, value in arguments.items() if hasattr(value, "shape")}
+        tensors = {name: to_torch(array).to(device) for name, array in arrays.items()}
+        with host_launch.fp8_flag() if launcher.target.generation < 4 else nullcontext():
+            results = launcher(kernel, **arguments | tensors)
+            sdk.run_pending_graph(device)
+            output, keys, values = (to_numpy(result.cpu()) for result in results)
+        arrays["k_cache"][...], arrays["v_cache"][...] = keys, values
+        return [output, arrays["k_cache"], arrays["v_cache"]]
+
+    verify(run, build_arguments(workload), launcher.target)
+
+
+def _linear(tokens: int, is_int8: bool, launcher: Launcher) -> None:
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((tokens, 300)).astype(ml_dtypes.bfloat16)
+    bias = rng.standard_normal((1, 530)).astype(x.dtype)
+    codes, step = rng.integers(-127, 128, (300, 530)), 2.0**-10
+    result = launcher(
+        linear,
+        x,
+        codes.astype(np.int8) if is_int8 else (codes * step).astype(x.dtype),
+        bias,
+        layout="in_out",
+        activation="silu",
+        weight_scale=np.full(bias.shape, step, np.float32) if is_int8 else None,
+    )
+    exact = ACTIVATIONS["silu"](x.astype(np.float64) @ (codes * step) + bias.astype(np.float64))
+    difference = result.astype(np.float64) - exact
+    errors = np.linalg.norm(difference, axis=1) / np.linalg.norm(exact, axis=1)
+    if wrong := np.count_nonzero(~(errors <= OUTPUT_LIMIT)):
+        raise MismatchError(f"{wrong} of {tokens} tokens are off by more than {OUTPUT_LIMIT:.0%}")
+
+
+_CTE, _TKG = ("swa_fused_cte",), ("swa_fused_tkg",)
+# The kernels that a check runs, what it gives them, and the check.
+KERNEL_CHECKS: list[tuple[tuple[str, ...], str, Callable[[Launcher], None]]] = [
+    (_CTE, "window, bf16 cache", partial(_fused, swa_fused_cte, _PREFILL)),
+    (_CTE, "full attention, FP8 cache", partial(_fused, swa_fused_cte, replace(_PREFILL, **_LONG))),
+    (_CTE, "e4m3fn device tensors", partial(_e4m3fn_on_device, swa_fused_cte, _PREFILL)),
+    (_CTE, "NaN in the padding", _padded),
+    (_TKG, "window, bf16 cache", partial(_fused, swa_fused_tkg, _DECODE)),
+    (_TKG, "full attention, FP8 cache", partial(_fused, swa_fused_tkg, replace(_DECODE, **_LONG))),
+    (_TKG, "e4m3fn device tensors", partial(_e4m3fn_on_device, swa_fused_tkg, _DECODE)),
+    (_TKG, "NaN in another sequence", _beside_nan),
+    (_STAGES, "chained", _stages),
+    (("linear",), "bf16, 150 tokens", partial(_linear, 150, False)),
+    (("linear",), "int8 weight, one token", partial(_linear, 1, True)),
+]
