@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize, prune
 from transformers import AttentionInterface
 
 from nkilib.errors import ConfigError
-from nkilib.integrations.hf import use_nki_attention
+from nkilib.integrations.hf import NkiAttention, use_nki_attention
 from simulator_tests.integrations.hf_models import CACHE, small, tokens, with_kernels, worst_token
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -61,6 +61,19 @@ def test_an_edit_is_followed_and_earlier_prefixes_are_not_reused(edit):
     for expected_hit in (0, 32):
         hit, error = resumed_error(model, nki, stock)
         assert hit == expected_hit and error < 0.03
+
+
+def test_layers_that_the_caller_built_are_used_and_a_change_is_refused():
+    stock = small()
+    model, first = with_kernels(stock)
+    layers = [first._layers[index] for index in range(len(model.model.layers))]
+    first.remove()
+    attentions = [layer.self_attn for layer in model.model.layers]
+    nki = NkiAttention(model.base_model, attentions, layers, first.cache, None)
+    assert resumed_error(model, nki, stock)[1] < 0.03
+    swap_heads(model)
+    with pytest.raises(ConfigError, match="layers given no longer match"):
+        model(IDS)
 
 
 def test_tokens_fed_under_an_edit_that_is_undone_are_not_shared():

@@ -92,7 +92,7 @@ def use_nki_attention(
         ),
         _layer_specs(config, scales, longest),
     )
-    return NkiAttention(layers, cache, scales)
+    return NkiAttention(layers.base, layers.attentions, layers, cache, scales)
 
 
 def _layer_specs(config: ModelConfig, scales: KVScales | None, longest: int) -> list[KVLayerSpec]:
@@ -127,8 +127,16 @@ class NkiAttention:
         scales: The FP8 scales in use, or None.
     """
 
-    def __init__(self, layers: Layers, cache: KVCache, scales: KVScales | None) -> None:
-        base, attentions = layers.base, layers.attentions
+    def __init__(
+        self,
+        base: Any,
+        attentions: list[Any],
+        layers: list[AttentionLayer] | Layers,
+        cache: KVCache,
+        scales: KVScales | None,
+    ) -> None:
+        if not isinstance(layers, Layers):
+            layers = Layers.given(base, layers, is_fp8=scales is not None)
         modules.unshadow(base)
         self.scales = scales
         self._base, self._attentions, self._layers = base, attentions, layers

@@ -1,6 +1,6 @@
 """The kernels' copy of a model's attention, kept equal to the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nkilib.errors import ConfigError
@@ -29,6 +29,18 @@ class Layers:
         modules.require_stock(self.base, self.attentions, self.config)
         self._layers = [self._copy(each) for each in self.attentions]
         self._digests = fingerprint(self.base, self.attentions, check_weights).attentions
+
+    @classmethod
+    def given(cls, model: Any, layers: Sequence[AttentionLayer], is_fp8: bool) -> "Layers":
+        """Layers that the caller built. They cannot be rebuilt, so a changed weight is refused."""
+        unused = list(layers)
+
+        def build(*_args: Any, **_kwargs: Any) -> AttentionLayer:
+            if not unused:
+                raise ConfigError(f"the layers given no longer match the model; {_AGAIN}")
+            return unused.pop(0)
+
+        return cls(model, build, is_fp8, check_weights=True)
 
     def __getitem__(self, index: int) -> AttentionLayer:
         return self._layers[index]
