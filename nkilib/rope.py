@@ -34,6 +34,7 @@ class YarnScaling:
 
     @property
     def magnitude(self) -> float:
+        """The factor on the cosine and sine tables."""
         if self.attention_factor is not None:
             return self.attention_factor
         return 1 + 0.1 * math.log(max(self.factor, 1))
@@ -70,6 +71,7 @@ class Llama3Scaling:
 
     @property
     def magnitude(self) -> float:
+        """The factor on the cosine and sine tables, which this scaling leaves alone."""
         return 1.0
 
     def kept_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:

@@ -61,6 +61,8 @@ class KVLayerSpec:
     """One layer's row of the cache: what it stores, and how that is laid out."""
 
     class Kind(Enum):
+        """What a layer stores."""
+
         AttentionKV = 0  # K and V per token, all of them or a window
         ConvState = 1  # the rolling windows of causal convolutions
         RecurrentState = 2  # one recurrent slab
@@ -68,6 +70,8 @@ class KVLayerSpec:
         CrossAttentionKV = 4  # an encoder's K and V, written by `fill`
 
     class Layout(Enum):
+        """Where a layer's K and V lie."""
+
         Auto = 0  # the cache's mode
         Continuous = 1  # a buffer per slot
         Paged = 2  # blocks from a pool

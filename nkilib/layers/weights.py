@@ -111,10 +111,12 @@ class AttentionWeights:
 
     @property
     def hidden_size(self) -> int:
+        """The width of the layer's input."""
         return self.qkv_weight.shape[0]
 
     @property
     def d_head(self) -> int:
+        """The width of one head."""
         return self.qkv_weight.shape[1] // (self.num_q_heads + 2 * self.num_kv_heads)
 
     @classmethod

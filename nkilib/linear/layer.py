@@ -97,14 +97,17 @@ class Linear:
 
     @property
     def in_features(self) -> int:
+        """The width of the input."""
         return self._shape[1]
 
     @property
     def out_features(self) -> int:
+        """The width of the output."""
         return self._shape[0]
 
     @property
     def options(self) -> LinearOptions:
+        """The options that the layer was made with."""
         return self._options
 
     @property
@@ -114,6 +117,7 @@ class Linear:
 
     @property
     def device(self) -> str:
+        """The name of the device that the layer runs on."""
         return self._device
 
     @property
@@ -133,6 +137,7 @@ class Linear:
 
     @property
     def bias(self) -> Any:
+        """The bias, [out_features], or None."""
         return self._bias
 
     @property

@@ -59,10 +59,12 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the weight that this stands for."""
         return tuple(self.codes.shape)
 
     @property
     def device(self) -> str:
+        """The name of the device that holds it."""
         return tensors.device_of(self.codes)
 
     def to(self, device: str) -> "QuantizedWeight":
@@ -118,11 +120,13 @@ class MXFP4Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the weight that this stands for."""
         stream = (self.scales.shape[0], self.scales.shape[1] * _MX_BLOCK)
         return stream[::-1] if self.transposed else stream
 
     @property
     def device(self) -> str:
+        """The name of the device that holds it."""
         return tensors.device_of(self.blocks)
 
     def to(self, device: str) -> "MXFP4Weight":

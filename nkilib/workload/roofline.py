@@ -22,10 +22,12 @@ class Roofline:
 
     @property
     def time_us(self) -> float:
+        """The longer of the arithmetic, at the chip's sustained rate, and the transfers."""
         return max(self.compute_us, self.dma_us)
 
     @property
     def peak_time_us(self) -> float:
+        """As `time_us`, with the arithmetic at the data sheet's peak."""
         return max(self.peak_compute_us, self.dma_us)
 
     @classmethod

@@ -70,6 +70,7 @@ class Workload:
 
     @property
     def fp8(self) -> bool:
+        """Whether the cache holds FP8."""
         return self.cache_dtype != "bf16"
 
     @property
@@ -79,6 +80,7 @@ class Workload:
 
     @property
     def qkv_columns(self) -> int:
+        """The width of the fused QKV projection's output."""
         return (self.q_heads + 2 * self.kv_heads) * self.d_head
 
     @property

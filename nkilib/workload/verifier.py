@@ -33,6 +33,7 @@ class Verdict:
     problems: tuple[str, ...]
 
     def require_correct(self) -> "Verdict":
+        """Raise `MismatchError` if there are problems; otherwise return this verdict."""
         if self.problems:
             raise MismatchError("\n".join(self.problems))
         return self

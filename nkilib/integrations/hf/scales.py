@@ -52,11 +52,13 @@ class KVScales:
             object.__setattr__(self, side, tuple(scales))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the scales as a JSON file."""
         document = {"version": _VERSION, "k_scale": self.k, "v_scale": self.v}
         write_file(path, json.dumps(document, indent=2) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "KVScales":
+        """Read a file that `save` or `nkilib calibrate` wrote."""
         if not isinstance(path, str | os.PathLike):
             raise ConfigError(f"scales is a {type(path).__name__}; pass KVScales or a file's path")
         document: Any = read_json_object(Path(path), "a file that nkilib calibrate wrote")
