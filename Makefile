@@ -15,7 +15,7 @@ NRTPY_VENV ?= .venv-nrtpy
 ARGS ?=
 
 .DEFAULT_GOAL := help
-.PHONY: help run bench bench-docs bench-record timing-check accuracy conformance probes test lint format install-sdk test-sdk test-hw bench-hw clean
+.PHONY: help run bench bench-docs bench-record timing-check accuracy conformance probes test lint format hooks api-docs api-record install-sdk test-sdk test-hw bench-hw clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -60,6 +60,15 @@ lint: $(VENV)/.dev ## Check style, types and the kernels against each version of
 format: $(VENV)/.dev ## Reformat the source
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+hooks: $(VENV)/.dev ## Make git run ruff, mypy and nkilib check before each commit
+	$(BIN)/pre-commit install
+
+api-docs: $(VENV)/.dev ## Build the API reference from docstrings, in build/api
+	$(BIN)/python -m validation.api.reference $(ARGS)
+
+api-record: $(VENV)/.dev ## At a release: record the public interface that later versions must keep
+	$(BIN)/python -m validation.api.record
 
 install-sdk: ## Install NKI and AWS's compiler into the active environment; STACK=extra
 	set -f; packages=$$($(PYTHON) -m nkilib._backend.stacks $(STACK)) && \

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+import nkilib
 from simulator_tests.package.mock_sdk import (
     ROOT,
     Environment,
@@ -123,6 +124,11 @@ def test_wheel_writes_nothing_where_the_sdk_lives(wheel):
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     version = wheel.name.split("-")[1]
     assert tops == {"_swa_fused_nki", "swa_fused_nki.pth", f"swa_fused_nki-{version}.dist-info"}
+
+
+def test_wheel_has_the_packages_version_and_is_marked_as_typed(wheel):
+    assert wheel.name.split("-")[1] == nkilib.__version__
+    assert "_swa_fused_nki/nkilib/py.typed" in zipfile.ZipFile(wheel).namelist()
 
 
 def test_wheel_runs_alone_outside_the_checkout(installed):
