@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from nkilib._host.dtypes import numpy_dtype
 from nkilib.errors import ConfigError
 
 __all__ = ["GPT_OSS_ROPE", "Llama3Scaling", "Rope", "YarnScaling"]
@@ -108,7 +109,8 @@ class Rope:
         angles = np.asarray(positions, np.float64)[..., None] * self.frequencies(d_head)
         magnitude = 1.0 if self.scaling is None else self.scaling.magnitude
         cos, sin = (
-            np.tile((wave(angles) * magnitude).astype(dtype), 2) for wave in (np.cos, np.sin)
+            np.tile((wave(angles) * magnitude).astype(numpy_dtype(dtype)), 2)
+            for wave in (np.cos, np.sin)
         )
         return cos, sin
 

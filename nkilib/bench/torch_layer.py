@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nkilib._host.window import first_visible
 from nkilib.reference import read_cache
 
 _QUERIES_PER_PASS = 256  # each pass scores only the keys that its window reaches
@@ -23,7 +24,7 @@ def torch_layer(arguments: Mapping[str, Any]) -> Callable[[], torch.Tensor]:
     q_heads, kv_heads, d_head = (arguments[n] for n in ("num_q_heads", "num_kv_heads", "d_head"))
     tokens, window = x.shape[1], arguments["sliding_window"]
     prior = int(arguments["prior_tokens"][0, 0])
-    cached = np.arange(max(0, prior - window + 1), prior)
+    cached = np.arange(first_visible(prior, window), prior)
     table = arguments["block_tables"][0]
     old_k, old_v = (
         tensor(read_cache(arguments[f"{n}_cache"], table, cached, arguments[f"{n}_scale"]))
@@ -43,7 +44,7 @@ def torch_layer(arguments: Mapping[str, Any]) -> Callable[[], torch.Tensor]:
         passes = []
         for start in range(0, tokens, _QUERIES_PER_PASS):
             stop = min(tokens, start + _QUERIES_PER_PASS)
-            first, last = max(0, len(cached) + start - window + 1), len(cached) + stop
+            first, last = first_visible(len(cached) + start, window), len(cached) + stop
             age = len(cached) + torch.arange(start, stop)[:, None] - torch.arange(first, last)
             logits = q[:, :, start:stop] @ k[:, :, first:last].mT
             logits.masked_fill_((age < 0) | (age >= window), -torch.inf)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nkilib._host.window import first_visible
 from nkilib.cache.pool import BlockPool
+from nkilib.kernels.spec.support import BLOCK_MULTIPLE, SMALL_BLOCK_SIZES
 
 _SHORTEST_CONTEXT = 256  # narrower tables would save less than another compilation costs
-_SMALL_BLOCK_SIZES = (16, 32, 64)
-_TILE = 128
 
 
 def blocks_for(tokens: Any, block_size: int) -> Any:
@@ -191,7 +191,7 @@ class Ring(Addressing):
         return tables
 
     def _block_of_last(self, tokens: int, length: Any) -> Any:
-        return (length - tokens) * (length > tokens) // self.block_size * self.block_size
+        return first_visible(length - 1, tokens) // self.block_size * self.block_size
 
     def first_seen(self, length: Any) -> Any:
         return self._block_of_last(self.window, length)
@@ -224,13 +224,13 @@ class Strips(Addressing):
     """Continuous full attention: one block per slot, as deep as the buffer."""
 
     def __init__(self, max_seqs: int, max_tokens: int, is_preallocated: bool) -> None:
-        small = (size for size in _SMALL_BLOCK_SIZES if size >= max_tokens)
-        self._deepest = next(small, blocks_for(max_tokens, _TILE) * _TILE)
+        small = (size for size in SMALL_BLOCK_SIZES if size >= max_tokens)
+        self._deepest = next(small, blocks_for(max_tokens, BLOCK_MULTIPLE) * BLOCK_MULTIPLE)
         self.num_blocks = max_seqs
         self.block_size = self.depth_for(max_tokens if is_preallocated else 1)
 
     def depth_for(self, length: int) -> int:
-        return min(self._deepest, max(_TILE, power_of_two(length)))
+        return min(self._deepest, max(BLOCK_MULTIPLE, power_of_two(length)))
 
     def block(self, slot: int, column: int) -> int:
         return slot

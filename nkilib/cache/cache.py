@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from nkilib._host.checks import is_integer
+from nkilib._host.devices import on_host
+from nkilib._host.window import first_visible
 from nkilib.cache.errors import (
     LengthError,
     SlotError,
     SpecError,
     WindowError,
-    is_integer,
+    require_floats,
     whole_number,
 )
 from nkilib.cache.manager import Manager
@@ -21,7 +24,6 @@ from nkilib.cache.sequence import Sequence, as_token_ids, root_key
 from nkilib.cache.spec import KVCacheConfig, KVLayerSpec
 from nkilib.cache.step import Step
 from nkilib.cache.storage import StateView, Storage, Stored
-from nkilib.cache.tensors import on_host, require_floats
 
 
 class KVCache:
@@ -199,7 +201,7 @@ class KVCache:
                 if oldest > stored.addressing.first_seen(length):
                     problem = f"of {window} is being recycled by the open step; read after it"
                     raise WindowError("window", problem, layer)
-        default = max(0, length - window) if window else 0
+        default = first_visible(length - 1, window)
         start = default if start is None else whole_number("start", start, 0, layer)
         stop = length if stop is None else whole_number("stop", stop, 0, layer)
         if min(start, stop) < oldest:
@@ -222,8 +224,7 @@ class KVCache:
         if self.length(slot, layer):
             problem = f"{slot} is already filled; clear() it before the next encoder pass"
             raise SlotError("slot", problem, layer)
-        stored.k.write(slot, 0, keys)
-        stored.v.write(slot, 0, values)
+        self._storage.write(layer, slot, 0, keys, values)
         self._slots.filled.setdefault(slot, {})[layer] = len(keys)
 
     def clear(self, slot: int) -> None:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
+from nkilib._host.arrays import cast, is_array, is_torch
+from nkilib._host.checks import is_integer
+from nkilib._host.dtypes import FLOATS, dtype_name
 from nkilib.errors import ConfigError, NkilibError
 
 
@@ -45,13 +46,16 @@ class WindowError(LengthError):
     """The call needs tokens that a sliding window has dropped, or would drop at once."""
 
 
-def is_integer(value: Any) -> bool:
-    """A bool is not."""
-    return type(value) is int or isinstance(value, np.integer)
-
-
 def whole_number(field: str, value: Any, least: int, layer: int | None = None) -> int:
     """Return `value` as an int, or refuse it."""
     if is_integer(value) and value >= least:
         return int(value)
     raise SpecError(field, f"is {value!r}; it must be an integer of at least {least}", layer)
+
+
+def require_floats(name: str, array: Any, layer: int | None = None) -> Any:
+    """Return a float array or tensor, cut off from autograd, or refuse it."""
+    if not is_array(array) or dtype_name(array.dtype) not in (*FLOATS, "float64"):
+        found = array.dtype if is_array(array) else type(array).__name__
+        raise SpecError(name, f"is {found}; pass a float array or tensor, unquantized", layer)
+    return array.detach() if is_torch(array) else cast(array, array.dtype)  # native byte order

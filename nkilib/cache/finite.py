@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkilib._host.arrays import is_torch
-from nkilib.cache.tensors import dtype_name, on_host
+from nkilib._host.arrays import is_torch, reinterpreted
+from nkilib._host.devices import on_host
+from nkilib._host.dtypes import dtype_name
 
 # A value is non-finite when it has all of these bits. Testing them is the one way that works for
 # every dtype: torch lacks `isfinite` for some FP8 types, and holds e4m3 under another name.
@@ -25,12 +26,7 @@ _NON_FINITE_BITS = {
 def finite_rows(array: Any, dtype: str | None = None) -> Any:
     """One flag for each index of the first axis, on the array's device."""
     carrier, bits = _NON_FINITE_BITS[dtype or dtype_name(array.dtype)]
-    if is_torch(array):
-        import torch
-
-        codes = array.view(getattr(torch, carrier))
-    else:
-        codes = array.view(carrier)
+    codes = reinterpreted(array, carrier)
     return ((codes & bits) != bits).reshape(len(array), -1).all(1)
 
 

@@ -136,8 +136,8 @@ class Manager:
         start, end = base, base + len(keys)
         for stop in [*(length for length in sequence.pending if start < length < end), end]:
             first = max(start, stored.addressing.first_kept(stop))
-            stored.k.write(sequence.slot, first, keys[first - base : stop - base])
-            stored.v.write(sequence.slot, first, values[first - base : stop - base])
+            kept = slice(first - base, stop - base)
+            self.storage.write(layer, sequence.slot, first, keys[kept], values[kept])
             self.reached(sequence.slot, layer, stop)
             start = stop
 

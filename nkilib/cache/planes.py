@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from nkilib._host.devices import Place, on_host
 from nkilib.cache.addressing import Addressing, blocks_for
 from nkilib.cache.quantization import Coding
-from nkilib.cache.tensors import Place, on_host
+from nkilib.targets import Target
 
 # Raised whenever the same tokens would be stored at other bytes of a plane or a slab.
 LAYOUT_VERSION = 1
@@ -101,9 +102,9 @@ class Plane:
                 )
                 yield index, slice(first - start, high - start, stride)
 
-    def write(self, slot: int, start: int, values: np.ndarray) -> None:
+    def write(self, slot: int, start: int, values: np.ndarray, target: Target) -> None:
         """Store values [tokens, heads, dim] from position `start` on."""
-        codes = self.place.put(self.coding.encode(values).swapaxes(0, 1))
+        codes = self.place.put(self.coding.encode(values, target).swapaxes(0, 1))
         for index, tokens in self._runs(slot, start, start + len(values)):
             self.tensor[index] = codes[:, tokens]
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from nkilib._host.arrays import cast
+from nkilib._host.checks import is_scale, real_number
+from nkilib._host.dtypes import FP8, dtype_name
 from nkilib.cache.errors import SpecError
 from nkilib.cache.spec import KVCacheConfig, KVLayerSpec, KVQuantSpec
-from nkilib.cache.tensors import FP8, cast, dtype_name, real_number
-
-# The kernels multiply by a scale and by its reciprocal, in float32.
-_SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
+from nkilib.kernels.spec.support import fp8_limit
+from nkilib.targets import Target
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,10 @@ class Coding:
     dtype: str
     scale: float | None = None
 
-    def encode(self, values: np.ndarray) -> np.ndarray:
+    def encode(self, values: np.ndarray, target: Target) -> np.ndarray:
+        """Codes are clamped as the kernels clamp them on `target`."""
         if self.scale is not None:
-            # Chips before trn3 read e4m3fn codes above 240 as infinity or NaN.
-            limit = 57344.0 if self.dtype == "float8_e5m2" else 240.0
+            limit = fp8_limit(self.dtype, target.generation)
             with np.errstate(over="ignore"):
                 values = np.clip(values.astype(np.float32) / np.float32(self.scale), -limit, limit)
         return cast(values, self.dtype)
@@ -59,7 +60,7 @@ def resolve_codings(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: s
 
 def positive_scale(field: str, scale: Any, layer: int | None = None) -> float:
     number = real_number(scale)
-    if number is None or not _SMALLEST_SCALE <= number <= 1 / _SMALLEST_SCALE:
+    if number is None or not is_scale(number):
         raise SpecError(field, f"is {scale!r}; it must be a number > 0, in float32's range", layer)
     return number
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nkilib._host.dtypes import FLOATS, FP8, dtype_name
 from nkilib.cache.errors import SpecError, whole_number
 from nkilib.cache.quantization import Coding, resolve_codings
 from nkilib.cache.spec import KVCacheConfig, KVLayerSpec, PagedParams
-from nkilib.cache.tensors import FLOATS, FP8, dtype_name
 
 Kind = KVLayerSpec.Kind
 Layout = KVLayerSpec.Layout

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nkilib._host.arrays import is_torch
+from nkilib._host.checks import is_integer
+from nkilib._host.devices import on_host
 from nkilib.cache.addressing import Addressing, Ring
-from nkilib.cache.errors import SpecError, is_integer
+from nkilib.cache.errors import SpecError
 from nkilib.cache.finite import UnreadFlags
-from nkilib.cache.tensors import on_host
 
 if TYPE_CHECKING:
     from nkilib.cache.snapshots import Snapshot

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from operator import neg
 from typing import Any
 
-from nkilib.cache.errors import PoolExhaustedError, SlotError, is_integer
+from nkilib._host.checks import is_integer
+from nkilib.cache.errors import PoolExhaustedError, SlotError
 from nkilib.cache.sequence import Sequence
 from nkilib.cache.storage import Storage
 

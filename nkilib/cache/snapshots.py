@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from nkilib._host.arrays import copied
 from nkilib.cache.addressing import Ring
 from nkilib.cache.finite import UnreadFlags, finite_in_all, finite_rows
 from nkilib.cache.retention import SegmentedLru, protected_share
 from nkilib.cache.sequence import Sequence
 from nkilib.cache.storage import Storage
-from nkilib.cache.tensors import copied
 
 
 @dataclass(eq=False)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from nkilib.targets import Target
+
 
 @dataclass(frozen=True)
 class KVQuantSpec:
@@ -54,6 +56,7 @@ class KVCacheConfig:
     v_scale: float | None = None
     device: Any = None  # None holds NumPy arrays; a torch device, "cpu" included, holds tensors
     max_rewind: int = 0  # windows keep this many more tokens, so that drafts can be taken back
+    target: Target | str | None = None  # the chip, whose range `update` clamps FP8 codes to
 
 
 @dataclass(frozen=True)

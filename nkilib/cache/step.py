@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nkilib._host.devices import Place
 from nkilib.cache.addressing import Addressing, Appends, blocks_for, context_bucket
-from nkilib.cache.errors import SlotError, SpecError
+from nkilib.cache.errors import SlotError, SpecError, require_floats
 from nkilib.cache.exits import ExitWatch, WatchedExit
 from nkilib.cache.finite import finite_rows, flags_on_host
-from nkilib.cache.tensors import Place, require_floats
+from nkilib.targets import Target
 
 if TYPE_CHECKING:
     from nkilib.cache.manager import Manager
@@ -167,8 +168,9 @@ class Step:
     def _skipped_layers(self) -> set[int]:
         return set(range(len(self))) - (self._served - self._unfinished)
 
-    def _launched(self, layer: int, pieces: tuple[Piece, ...]) -> None:
-        """A kernel has written these pieces, and no later one."""
+    def _launched(self, layer: int, pieces: tuple[Piece, ...], target: Target) -> None:
+        """A kernel on `target` has written these pieces, and no later one."""
+        self._storage.layer_target = target
         for row, _, stop in pieces:
             if stop in self._cuts.get(row, ()):
                 self._manager.reached(self.slots[row], layer, self.priors[row] + stop)

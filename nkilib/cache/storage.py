@@ -1,6 +1,7 @@
 """Every row's tensors, the pools that they count towards, and the room that sequences need."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from nkilib._backend.sdk import device_target
+from nkilib._host.devices import Place, lengthened
 from nkilib.cache.addressing import Addressing, Pages, Ring, Strips, blocks_for
 from nkilib.cache.errors import LengthError, PoolExhaustedError, SpecError, whole_number
 from nkilib.cache.finite import finite_in_all, finite_rows
@@ -15,7 +18,8 @@ from nkilib.cache.planes import Plane, runs
 from nkilib.cache.pool import BlockUsage
 from nkilib.cache.rows import Slab, StateRow, TokenRow
 from nkilib.cache.spec import KVCacheConfig
-from nkilib.cache.tensors import Place, lengthened
+from nkilib.errors import ConfigError
+from nkilib.targets import TARGET_VARIABLE, TRN1, Target, get_target
 
 _log = logging.getLogger("nkilib.cache")
 _CONTINUOUS_RING_BLOCK = 16  # the smallest that the kernels take, so the ring is near its window
@@ -51,7 +55,9 @@ class Stored:
 class Storage:
     def __init__(self, config: KVCacheConfig, rows: list[TokenRow | StateRow]) -> None:
         self.config = config
-        self.place = Place.named(config.device)
+        self.place = _place_named(config.device)
+        self.named_target = _target_named(config.target)
+        self.layer_target: Target | None = None  # of the layer that last ran on this cache
         self.layers = len(rows)
         self.tokens: dict[int, Stored] = {}
         self.states: dict[int, StateView] = {}
@@ -124,6 +130,21 @@ class Storage:
             problem = "is CrossAttentionKV, which is never appended; use fill() and read()"
             raise SpecError("kind", problem, layer)
         return stored
+
+    def write(
+        self, layer: int, slot: int, start: int, keys: np.ndarray, values: np.ndarray
+    ) -> None:
+        """Store K and V [tokens, heads, dim] from position `start` on."""
+        stored = self.tokens[layer]
+        for plane, tokens in ((stored.k, keys), (stored.v, values)):
+            # Chips differ in this type alone, so no other needs the environment to name a chip.
+            target = self._target() if plane.coding.dtype == "float8_e4m3fn" else TRN1
+            plane.write(slot, start, tokens, target)
+
+    def _target(self) -> Target:
+        if known := self.named_target or self.layer_target:
+            return known
+        return get_target() if os.environ.get(TARGET_VARIABLE) else device_target() or TRN1
 
     def planes(self, addressing: Addressing) -> list[Plane]:
         rows = (held for held in self.tokens.values() if held.addressing is addressing)
@@ -274,3 +295,25 @@ class Storage:
             copy = pages.pool.take()
             self.copy_block(pages, last, copy)
             pages.replace_last(slot, copy)
+
+
+def _place_named(device: Any) -> Place:
+    if device is None:
+        return Place()
+    try:
+        import torch
+
+        return Place.of(torch.empty(0, device=device))
+    except (ImportError, RuntimeError, TypeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        fix = "name a device that the installed torch has, or None for NumPy"
+        raise SpecError("device", f"is {device!r} ({reason}); {fix}") from error
+
+
+def _target_named(target: Any) -> Target | None:
+    if target is None or isinstance(target, Target):
+        return target
+    try:
+        return get_target(str(target))
+    except ConfigError as error:
+        raise SpecError("target", str(error).removeprefix("target ")) from None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nkilib._backend.host_launch import require_compiling_once
+from nkilib._host.dtypes import dtype_name
 from nkilib._host.text_files import read_text
 from nkilib.bench.tally import Tally
 from nkilib.cli import options
@@ -31,7 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of sampling (default: 0)")
     parser.add_argument(
-        "--kv-dtype", choices=list(_ERROR_LIMITS), default="bfloat16", help="(default: %(default)s)"
+        "--kv-dtype",
+        type=dtype_name,
+        choices=list(_ERROR_LIMITS),
+        default="bfloat16",
+        help="(default: %(default)s)",
     )
     parser.add_argument("--scales", type=Path, metavar="FILE", help="from nkilib calibrate")
     parser.add_argument(

@@ -4,6 +4,8 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from nkilib._host.dtypes import dtype_name, short_name
+from nkilib._host.window import visible_count
 from nkilib.errors import ConfigError
 from nkilib.integrations._model_config import read_config
 from nkilib.launch import Launcher, resolve
@@ -57,7 +59,7 @@ def add_shape_options(parser: argparse.ArgumentParser, default: Workload) -> Non
         is_dtype = field == "cache_dtype"
         group.add_argument(
             f"--{field.replace('_', '-')}",
-            type=str if is_dtype else _priors if field == "prior" else int,
+            type=short_name if is_dtype else _priors if field == "prior" else int,
             choices=list(CACHE_DTYPES) if is_dtype else None,
             metavar=None if is_dtype else "N",
             help=f"{meaning} (default: {getattr(default, field)})",
@@ -87,6 +89,7 @@ def add_checkpoint_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dtype",
+        type=dtype_name,
         choices=("float32", "bfloat16"),
         default="float32",
         help="of the weights that transformers holds (default: %(default)s)",
@@ -112,7 +115,7 @@ def workload_from(args: argparse.Namespace, base: Workload | None = None) -> Wor
         if given.get(name, 0) > most:
             raise ConfigError(f"--{name.replace('_', '-')} is {given[name]}; the limit is {most}")
     w = replace(base or args.base_workload, **given)
-    keys = min(max(w.priors), w.window) if w.window else max(w.priors)
+    keys = visible_count(max(w.priors), w.window)
     elements = w.hidden * w.qkv_columns + w.batch * (
         w.tokens * (w.hidden + w.qkv_columns)
         + (keys + w.block_size) * w.kv_heads * w.d_head

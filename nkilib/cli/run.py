@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from nkilib.cli import options
 from nkilib.cli.calls import arguments_of, layer_calls, some_sequences
 from nkilib.errors import ConfigError
+from nkilib.kernels.spec.support import MAX_DECODE_TOKENS
 from nkilib.launch import Launcher
-from nkilib.layers.buckets import MAX_TOKENS
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import replay
 from nkilib.workload import (
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     chip, layers = options.simulator_from(args), options.model_layers(args, _DEFAULT)
     workloads = list(dict.fromkeys(options.workload_from(args, layer) for layer in layers))
     tokens = workloads[0].tokens
-    chunks = (2 if tokens > MAX_TOKENS else 1) if args.chunks is None else args.chunks
+    chunks = (2 if tokens > MAX_DECODE_TOKENS else 1) if args.chunks is None else args.chunks
     if not 1 <= chunks <= tokens:
         raise ConfigError(f"--chunks is {chunks}; use 1 to {tokens} (--tokens)")
     plans = {workload: _plan(chip, workload, chunks) for workload in workloads}

@@ -8,7 +8,7 @@ from typing import Any
 
 from nkilib._host.text_files import read_json_object
 from nkilib.errors import ConfigError
-from nkilib.kernels.arguments import MAX_HIDDEN
+from nkilib.kernels.spec.support import HEAD_SIZES, HIDDEN_MULTIPLE, MAX_HIDDEN
 
 # What transformers assumes for a key that a family's file leaves out.
 _FAMILIES: dict[str, dict[str, Any]] = {
@@ -94,10 +94,13 @@ def parse_config(given: Mapping[str, Any]) -> ModelConfig:
             f"num_attention_heads is {q_heads}; it must be a multiple of num_key_value_heads, "
             f"{kv_heads}"
         )
-    if d_head not in (64, 128):
-        raise ConfigError(f"head_dim is {d_head}; the kernels need a model with 64 or 128")
-    if hidden % 32:
-        raise ConfigError(f"hidden_size is {hidden}; the kernels need a multiple of 32")
+    if d_head not in HEAD_SIZES:
+        sizes = " or ".join(map(str, HEAD_SIZES))
+        raise ConfigError(f"head_dim is {d_head}; the kernels need a model with {sizes}")
+    if hidden % HIDDEN_MULTIPLE:
+        raise ConfigError(
+            f"hidden_size is {hidden}; the kernels need a multiple of {HIDDEN_MULTIPLE}"
+        )
     has_bias = "attention_bias" in _FAMILIES[family] and _flag(fields, "attention_bias")
     return ModelConfig(
         family,

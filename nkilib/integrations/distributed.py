@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from nkilib._host.arrays import is_torch, to_numpy
+from nkilib._host.arrays import cast, is_torch, to_numpy
+from nkilib._host.devices import Place
+from nkilib._host.dtypes import dtype_name
 from nkilib._host.extras import require
 from nkilib.cache import SpecError
-from nkilib.cache.tensors import Place, cast, dtype_name
 from nkilib.launch import Launcher
 from nkilib.layers import AttentionLayer, AttentionWeights, Buckets
 

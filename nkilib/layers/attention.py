@@ -5,15 +5,18 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from nkilib._backend.own_kernels import swa_fused_cte, swa_fused_tkg
-from nkilib._host.arrays import is_torch
+from nkilib._host.arrays import cast, is_torch
+from nkilib._host.checks import real_number
+from nkilib._host.devices import Place, on_host
+from nkilib._host.dtypes import FP8, dtype_name
+from nkilib._host.window import visible_count
 from nkilib.cache import LayerView, LengthError, SpecError
-from nkilib.cache.errors import WeightsError
-from nkilib.cache.tensors import FP8, Place, cast, dtype_name, on_host, real_number, require_floats
-from nkilib.kernels.arguments import MAX_CONTEXT
+from nkilib.cache.errors import WeightsError, require_floats
 from nkilib.kernels.decode.plan import check_decode_instructions, most_decode_tokens
 from nkilib.kernels.geometry import Geometry
 from nkilib.kernels.hardware import TRANSPOSE_IDENTITY_BYTES
 from nkilib.kernels.prefill.plan import check_instruction_limit
+from nkilib.kernels.spec.support import MAX_CONTEXT
 from nkilib.launch import Launcher, resolve
 from nkilib.layers.buckets import Buckets, Call, plan_calls
 from nkilib.layers.refusals import user_error
@@ -111,7 +114,7 @@ class AttentionLayer:
                 if error := user_error(assertion, view.layer):
                     raise error from assertion
                 raise
-            step._launched(view.layer, call.pieces)
+            step._launched(view.layer, call.pieces, self.launcher.target)
             _Tokens(output, inputs.starts).store(call, result)
         output = self._combined(output)
         step.check_finite(_Tokens(output, inputs.starts).packed(step.counts))
@@ -145,7 +148,7 @@ class AttentionLayer:
             )
         _check_place("weights", weights.qkv_weight, view, WeightsError)
         longest = max(map(sum, zip(view.step.priors, view.step.counts, strict=True)))
-        if min(view.window or longest, longest) > MAX_CONTEXT:
+        if visible_count(longest - 1, view.window) > MAX_CONTEXT:
             problem = (
                 f"is {view.window} and a sequence has {longest} tokens; a query can see at most "
                 f"{MAX_CONTEXT}, so shorten one of them"
@@ -157,7 +160,7 @@ class AttentionLayer:
         w = self.weights
         tables, _ = view.step.launch_tables(view.layer, call.pieces, call.batch, call.tokens)
         capacity = tables.shape[1] * view.block_size
-        window = min(_sliding_window(view, tables) or capacity, capacity)
+        window = visible_count(capacity - 1, _sliding_window(view, tables))
         sizes = (call.batch, call.tokens, w.hidden_size, w.num_q_heads, w.num_kv_heads, w.d_head)
         shape = Geometry(*sizes, window, capacity, self.scale)
         sbuf_bytes = self.launcher.target.sbuf_usable_bytes - TRANSPOSE_IDENTITY_BYTES
@@ -207,7 +210,7 @@ class AttentionLayer:
 def _sliding_window(view: LayerView, tables: Any) -> int:
     """Padding may widen a table past the kernels' limit, which no real token's view exceeds."""
     capacity = tables.shape[1] * view.block_size
-    return MAX_CONTEXT if min(view.window or capacity, capacity) > MAX_CONTEXT else view.window
+    return MAX_CONTEXT if visible_count(capacity - 1, view.window) > MAX_CONTEXT else view.window
 
 
 def _check_place(

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from nkilib.cache.addressing import power_of_two
 from nkilib.cache.errors import SpecError, whole_number
 from nkilib.cache.step import Piece
-from nkilib.kernels.decode.plan import MAX_BATCH_TOKENS, MAX_TOKENS
 from nkilib.kernels.hardware import TILE
+from nkilib.kernels.spec.support import MAX_DECODE_BATCH, MAX_DECODE_BATCH_TOKENS, MAX_DECODE_TOKENS
 
 
 class Call(NamedTuple):
@@ -34,12 +34,14 @@ class Buckets:
     max_decode_tokens: int = 128
 
     def __post_init__(self) -> None:
-        for name, least in (("max_prefill_tokens", TILE), ("max_decode_tokens", MAX_TOKENS)):
+        for name, least in (("max_prefill_tokens", TILE), ("max_decode_tokens", MAX_DECODE_TOKENS)):
             size = whole_number(name, getattr(self, name), least)
             if size != power_of_two(size):
                 raise SpecError(name, f"is {size}; use a power of two, like {power_of_two(size)}")
-        if self.max_decode_tokens > MAX_BATCH_TOKENS:
-            problem = f"is {self.max_decode_tokens}; the decode kernel takes {MAX_BATCH_TOKENS}"
+        if self.max_decode_tokens > MAX_DECODE_BATCH_TOKENS:
+            problem = (
+                f"is {self.max_decode_tokens}; the decode kernel takes {MAX_DECODE_BATCH_TOKENS}"
+            )
             raise SpecError("max_decode_tokens", problem)
 
 
@@ -54,7 +56,7 @@ def plan_calls(
     A call also ends after each of `cuts[row]` tokens, where the cache saves a window.
     """
     cuts = cuts or {}
-    alone = {row for row, count in enumerate(counts) if count > MAX_TOKENS or row in cuts}
+    alone = {row for row, count in enumerate(counts) if count > MAX_DECODE_TOKENS or row in cuts}
     short = [Piece(row, 0, count) for row, count in enumerate(counts) if row not in alone]
     calls = list(_decode_calls(short, buckets, fits)) if short else []
     for row in sorted(alone):
@@ -67,7 +69,7 @@ def _decode_calls(
     pieces: list[Piece], buckets: Buckets, fits: Callable[[Call], bool]
 ) -> Iterator[Call]:
     tokens = power_of_two(max(piece.stop for piece in pieces))
-    first, most = 0, min(TILE, buckets.max_decode_tokens // tokens)
+    first, most = 0, min(MAX_DECODE_BATCH, buckets.max_decode_tokens // tokens)
     while group := tuple(pieces[first : first + most]):
         call = Call(group, power_of_two(len(group)), tokens, True)
         if call.batch > 1 and not fits(call):

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from nkilib._host.arrays import is_torch
-from nkilib.cache.errors import SpecError, WeightsError, whole_number
-from nkilib.cache.tensors import Place, cast, require_floats
+from nkilib._host.arrays import cast, is_torch
+from nkilib._host.devices import Place
+from nkilib.cache.errors import SpecError, WeightsError, require_floats, whole_number
 
 
 @contextmanager

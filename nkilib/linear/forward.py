@@ -7,31 +7,33 @@ from typing import Any
 import numpy as np
 
 from nkilib._backend.own_kernels import linear
-from nkilib._host.arrays import is_torch
+from nkilib._host.arrays import as_kind, concatenated, contiguous, is_torch, reinterpreted
+from nkilib._host.checks import check_array, checked_dtype
+from nkilib._host.devices import CPU, device_of, for_launch, is_on, moved, on_host
+from nkilib._host.dtypes import E4M3, FLOATS, dtype_name, numpy_dtype
 from nkilib.errors import ConfigError
 from nkilib.kernels.linear.tiling import max_tokens
 from nkilib.launch import Launcher
-from nkilib.linear import tensors
 from nkilib.linear.options import Activation, LinearOptions
 from nkilib.linear.packing import Shard, passes_240
 
 
 def check_input(x: Any, in_features: int, device: str, options: LinearOptions) -> None:
-    tensors.check_array("the input", x)
+    check_array("the input", x)
     if x.ndim == 0 or x.shape[-1] != in_features:
         raise ConfigError(
             f"the input has shape {tuple(x.shape)}; it must end in in_features, {in_features}"
         )
-    if not tensors.is_on(x, device):
+    if not is_on(x, device):
         raise ConfigError(
-            f"the input is on {tensors.device_of(x)}, but the layer is on {device}; move it there"
+            f"the input is on {device_of(x)}, but the layer is on {device}; move it there"
         )
-    name = tensors.dtype_name(x.dtype)
-    if name not in tensors.E4M3:
-        tensors.checked_dtype("the input's dtype", name, tensors.FLOATS, ", so cast it first")
+    name = dtype_name(x.dtype)
+    if name not in E4M3:
+        checked_dtype("the input's dtype", name, FLOATS, ", so cast it first")
     elif options.output_quant is None or options.output_quant.input_scale is None:
         raise ConfigError(f"the input is {name}; such codes need OutputQuant(input_scale=...)")
-    elif name == "float8_e4m3fn" and device == tensors.CPU and passes_240(tensors.on_host(x)).any():
+    elif name == "float8_e4m3fn" and device == CPU and passes_240(on_host(x)).any():
         raise ConfigError(
             "the input has float8_e4m3fn codes past 240, which trn1 and trn2 read as infinity or "
             "NaN; quantize it to at most 240"
@@ -47,18 +49,18 @@ def _fixed_arguments(options: LinearOptions, device: str) -> dict[str, Any]:
         # Tensors, so that layers which differ only in their scales share one compiled kernel.
         for name, scale in (("output_scale", quant.scale), ("input_scale", quant.input_scale)):
             if scale is not None:
-                arguments[name] = tensors.moved(np.full((1, 1), scale, np.float32), device)
+                arguments[name] = moved(np.full((1, 1), scale, np.float32), device)
     return arguments
 
 
 def _result_dtype(x: Any, options: LinearOptions) -> np.dtype:
     quant = options.output_quant
-    return quant.dtype if quant else tensors.numpy_dtype(tensors.dtype_name(x.dtype))
+    return quant.dtype if quant else numpy_dtype(x.dtype)
 
 
 def empty_result(x: Any, out_features: int, options: LinearOptions) -> Any:
     result = np.empty((*x.shape[:-1], out_features), _result_dtype(x, options))
-    return tensors.moved(tensors.as_kind(result, is_torch(x)), tensors.device_of(x))
+    return moved(as_kind(result, is_torch(x)), device_of(x))
 
 
 def forward(
@@ -66,18 +68,18 @@ def forward(
 ) -> Any:
     """The result for an input that is checked and not empty, in the input's kind of array."""
     tokens, depth = prod(x.shape[:-1]), x.shape[-1]
-    rows = tensors.contiguous(tensors.for_launch(x).reshape(tokens, depth))
-    if tensors.dtype_name(x.dtype) in tensors.E4M3:
-        rows = tensors.reinterpreted(rows, np.dtype(np.uint8))
-    arguments = _fixed_arguments(options, tensors.device_of(x))
+    rows = contiguous(for_launch(x).reshape(tokens, depth))
+    if dtype_name(x.dtype) in E4M3:
+        rows = reinterpreted(rows, np.dtype(np.uint8))
+    arguments = _fixed_arguments(options, device_of(x))
     columns = []
     for shard in shards:
         arguments.update(weight=shard.weight, layout=shard.layout, weight_scale=shard.scale)
         if bias is not None:
-            own = tensors.for_launch(bias)[None, shard.start : shard.stop]
-            arguments["bias"] = tensors.contiguous(own)
+            own = for_launch(bias)[None, shard.start : shard.stop]
+            arguments["bias"] = contiguous(own)
         step = max_tokens(depth, shard.stop - shard.start)
         parts = [launcher(linear, rows[n : n + step], **arguments) for n in range(0, tokens, step)]
-        columns.append(tensors.concatenated(parts, 0))
-    result = tensors.reinterpreted(tensors.concatenated(columns, 1), _result_dtype(x, options))
-    return tensors.as_kind(result.reshape(*x.shape[:-1], -1), is_torch(x))
+        columns.append(concatenated(parts, 0))
+    result = reinterpreted(concatenated(columns, 1), _result_dtype(x, options))
+    return as_kind(result.reshape(*x.shape[:-1], -1), is_torch(x))

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from nkilib._host.arrays import is_array
+from nkilib._host.arrays import cast, is_array
+from nkilib._host.checks import check_array, checked_dtype, is_integer
+from nkilib._host.devices import CPU, device_of, moved
+from nkilib._host.dtypes import FLOATS, FP8, dtype_name
 from nkilib.errors import ConfigError
 from nkilib.launch import Launcher, resolve
-from nkilib.linear import tensors
 from nkilib.linear.forward import check_input, empty_result, forward
 from nkilib.linear.options import LinearOptions, WeightResidency
 from nkilib.linear.quantized import MXFP4Weight, Quantized, QuantizedWeight
@@ -18,7 +20,7 @@ MAX_IN_FEATURES = 2**24  # one tile of tokens then still fits the compiler's ins
 
 
 def _count(role: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+    if not is_integer(value) or value < 1:
         given = f"a {type(value).__name__}" if is_array(value) else repr(value)
         raise ConfigError(f"{role} is {given}; it must be a positive integer")
     return operator.index(value)
@@ -50,7 +52,7 @@ class Linear:
         self._options = _checked_options(options)
         self._check_options()
         self._has_bias = bool(self._options.bias)
-        self._device: str = self._options.device or tensors.CPU
+        self._device: str = self._options.device or CPU
         self._weight: ResidentWeight | None = None
         self._bias: Any = None
 
@@ -92,7 +94,7 @@ class Linear:
             kind = QLinearWoQ
         layer = kind(weight.shape[1], weight.shape[0], options)
         layer._has_bias = bias is not None
-        layer._device = options.device or tensors.device_of(stored_tensor(weight))
+        layer._device = options.device or device_of(stored_tensor(weight))
         return layer.bind(weight, bias)
 
     @property
@@ -169,7 +171,7 @@ class Linear:
             stored = stored_tensor(source)
             pin = f" and pins dtype {self._options.dtype}" if self._options.dtype else ""
             raise ConfigError(
-                f"a weight of {tensors.dtype_name(stored.dtype)} on {tensors.device_of(stored)} "
+                f"a weight of {dtype_name(stored.dtype)} on {device_of(stored)} "
                 f"cannot be shared with a layer that is on device {self._device}{pin}; bind copies"
             )
         self._adopt(source)
@@ -243,9 +245,9 @@ class Linear:
         self._check_weight(weight)
         if isinstance(weight, Quantized):
             return weight.to(self._device)
-        if tensors.dtype_name(weight.dtype) in ("int8", "uint8", *tensors.FP8):
+        if dtype_name(weight.dtype) in ("int8", "uint8", *FP8):
             raise ConfigError(
-                f"weight is {tensors.dtype_name(weight.dtype)}; codes need their scale, so bind a "
+                f"weight is {dtype_name(weight.dtype)}; codes need their scale, so bind a "
                 "QuantizedWeight(codes, scale) or an MXFP4Weight(blocks, scales)"
             )
         return self._placed("weight", weight)
@@ -255,7 +257,7 @@ class Linear:
             raise ConfigError(
                 f"{self!r} has no bias slot; declare one with LinearOptions(bias=True)"
             )
-        tensors.check_array("bias", bias)
+        check_array("bias", bias)
         if tuple(bias.shape) != (self.out_features,):
             raise ConfigError(
                 f"bias has shape {tuple(bias.shape)}; it must be {(self.out_features,)}, which is "
@@ -265,12 +267,10 @@ class Linear:
 
     def _placed(self, role: str, tensor: Any) -> Any:
         pinned = self._options.dtype
-        allowed = tensors.FLOATS if pinned is None else (*tensors.FLOATS, "float64")
+        allowed = FLOATS if pinned is None else (*FLOATS, "float64")
         fix = ", so cast it" + (" or pin LinearOptions.dtype" if pinned is None else "")
-        tensors.checked_dtype(f"the dtype of {role}", tensor.dtype, allowed, fix)
-        return tensors.moved(
-            tensor if pinned is None else tensors.cast(tensor, pinned), self._device
-        )
+        checked_dtype(f"the dtype of {role}", tensor.dtype, allowed, fix)
+        return moved(tensor if pinned is None else cast(tensor, pinned), self._device)
 
     def _require_packed(self) -> None:
         if self.options.residency is not WeightResidency.Packed:
@@ -308,8 +308,8 @@ class QLinear(Linear):
     def _check_weight(self, weight: Any) -> None:
         super()._check_weight(weight)
         quant = self.options.output_quant
-        stored = tensors.dtype_name(stored_tensor(weight).dtype)
-        is_fp8 = isinstance(weight, QuantizedWeight) and stored in tensors.FP8
+        stored = dtype_name(stored_tensor(weight).dtype)
+        is_fp8 = isinstance(weight, QuantizedWeight) and stored in FP8
         if quant and quant.input_scale is not None and not is_fp8:
             raise ConfigError(
                 f"input_scale asks for W8A8, but the weight is "

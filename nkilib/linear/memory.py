@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
-from nkilib.linear.tensors import CPU
+from nkilib._host.devices import CPU
 
 AUTO_PACK_MAX_FREE_FRACTION = 0.5
 """The largest share of a device's free memory that one layer's private copy may take."""

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nkilib._host.checks import checked_dtype, is_scale
+from nkilib._host.devices import device_name
+from nkilib._host.dtypes import FLOATS, FP8
 from nkilib.errors import ConfigError
-from nkilib.linear.tensors import FLOATS, FP8, checked_dtype, device_name
 
-# Scales and their inverses must both be normal numbers in fp32.
-_SMALLEST_SCALE = 2.0**-126
 _Member = TypeVar("_Member", bound=Enum)
 
 
@@ -48,7 +48,7 @@ def _scale(role: str, value: Any) -> float:
         scale = float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
         scale = float("nan")
-    if not _SMALLEST_SCALE <= scale <= 1 / _SMALLEST_SCALE:
+    if not is_scale(scale):
         raise ConfigError(f"{role} is {value!r}; it must be one positive number in fp32's range")
     return scale
 

@@ -9,20 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from nkilib._host.arrays import as_kind, contiguous, is_contiguous
+from nkilib._host.devices import device_of, for_launch, moved, on_host
+from nkilib._host.dtypes import E4M3, numpy_dtype
 from nkilib.kernels.hardware import TILE
 from nkilib.kernels.linear.operands import PACKED_PANEL
 from nkilib.kernels.linear.tiling import MAX_ELEMENTS
-from nkilib.linear import tensors
+from nkilib.kernels.spec.support import fp8_limit
 from nkilib.linear.quantized import MXFP4Weight, Quantized, QuantizedWeight
+from nkilib.targets import TRN1
 
-_BF16 = tensors.numpy_dtype("bfloat16")
+_BF16 = numpy_dtype("bfloat16")
 _UINT8 = np.dtype(np.uint8)
 _MAX_SHARD_COLUMNS = 2**20  # leaves room under the instruction limit for whole blocks of tokens
 
 _CODES = np.arange(256, dtype=np.uint8)
-_E4M3FN_VALUES = _CODES.view(tensors.numpy_dtype("float8_e4m3fn")).astype(np.float32)
-_IS_PAST_240 = np.abs(_E4M3FN_VALUES) > tensors.E4M3_MAX
-_HALVED = (_E4M3FN_VALUES / 2).astype(tensors.numpy_dtype("float8_e4m3fn")).view(np.uint8)
+_E4M3FN_VALUES = _CODES.view(numpy_dtype("float8_e4m3fn")).astype(np.float32)
+_IS_PAST_240 = np.abs(_E4M3FN_VALUES) > fp8_limit("float8_e4m3fn", TRN1.generation)
+_HALVED = (_E4M3FN_VALUES / 2).astype(numpy_dtype("float8_e4m3fn")).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,13 @@ def _spans(shape: tuple[int, ...], max_elements: int) -> list[tuple[int, int]]:
 
 def borrow(weight: Any) -> Iterator[Shard]:
     """Views of a dense [out, in] weight. One with gaps in memory is copied, a launch at a time."""
-    weight = tensors.for_launch(weight)
+    weight = for_launch(weight)
     for start, stop in _spans(weight.shape, MAX_ELEMENTS):
         rows = weight[start:stop]
-        if tensors.is_contiguous(rows.T) and not tensors.is_contiguous(rows):
+        if is_contiguous(rows.T) and not is_contiguous(rows):
             yield Shard(start, stop, rows.T, "in_out")
         else:
-            yield Shard(start, stop, tensors.contiguous(rows), "out_in")
+            yield Shard(start, stop, contiguous(rows), "out_in")
 
 
 def packed_bytes(weight: Any) -> int:
@@ -96,8 +100,8 @@ def _pack_shard(weight: Any, start: int, stop: int, device: str) -> Shard:
     else:
         if isinstance(weight, QuantizedWeight):
             weight, scale = weight.codes, weight.channel_scales()[start:stop].copy()
-        source = tensors.on_host(weight[start:stop])
-        dtype = _UINT8 if source.dtype.name in tensors.E4M3 else source.dtype
+        source = on_host(weight[start:stop])
+        dtype = _UINT8 if source.dtype.name in E4M3 else source.dtype
     packed = np.empty((weight.shape[1], stop - start), dtype)
     for columns, whole, rest in _panel_views(packed):
         if isinstance(weight, MXFP4Weight):
@@ -109,8 +113,8 @@ def _pack_shard(weight: Any, start: int, stop: int, device: str) -> Shard:
         split = rows.shape[1] - rest.shape[1]
         whole[...] = rows[:, :split].reshape(whole.shape)
         rest[...] = rows[:, split:]
-    scales = None if scale is None else tensors.moved(scale[None, :], device)
-    return Shard(start, stop, tensors.moved(packed, device), "packed", scales)
+    scales = None if scale is None else moved(scale[None, :], device)
+    return Shard(start, stop, moved(packed, device), "packed", scales)
 
 
 def pack(weight: Any, max_bytes: int | None = None) -> Iterator[Shard]:
@@ -119,7 +123,7 @@ def pack(weight: Any, max_bytes: int | None = None) -> Iterator[Shard]:
     if max_bytes is not None:
         out, depth = weight.shape
         elements = min(elements, out * depth * max_bytes // packed_bytes(weight))
-    device = weight.device if isinstance(weight, Quantized) else tensors.device_of(weight)
+    device = weight.device if isinstance(weight, Quantized) else device_of(weight)
     for start, stop in _spans(weight.shape, elements):
         yield _pack_shard(weight, start, stop, device)
 
@@ -129,9 +133,9 @@ def unpack(shards: list[Shard], dtype: np.dtype, as_torch: bool) -> Any:
     weight = np.empty((shards[-1].stop, shards[0].weight.shape[0]), dtype)
     for shard in shards:
         rows = weight[shard.start : shard.stop]
-        for columns, whole, rest in _panel_views(tensors.on_host(shard.weight).view(dtype)):
+        for columns, whole, rest in _panel_views(on_host(shard.weight).view(dtype)):
             rows[columns] = np.concatenate([whole.reshape(len(whole), -1), rest], axis=1)
-    placed = tensors.moved(tensors.as_kind(weight, as_torch), tensors.device_of(shards[0].weight))
+    placed = moved(as_kind(weight, as_torch), device_of(shards[0].weight))
     if shards[0].scale is None:
         return placed
-    return QuantizedWeight(placed, np.concatenate([tensors.on_host(s.scale)[0] for s in shards]))
+    return QuantizedWeight(placed, np.concatenate([on_host(s.scale)[0] for s in shards]))

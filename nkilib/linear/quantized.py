@@ -6,12 +6,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nkilib._host.arrays import is_array, is_torch
+from nkilib._host.arrays import as_kind, is_array, is_torch
+from nkilib._host.checks import check_array, checked_dtype
+from nkilib._host.devices import device_of, moved, on_host
+from nkilib._host.dtypes import FP8
 from nkilib.errors import ConfigError
-from nkilib.linear import tensors
-from nkilib.linear.tensors import E4M3_MAX, FP8
+from nkilib.kernels.spec.support import fp8_limit
+from nkilib.targets import TRN1
 
-_LARGEST_CODES = {"int8": 127.0, "float8_e5m2": 57344.0, **dict.fromkeys(tensors.E4M3, E4M3_MAX)}
+# What every chip reads alike.
+_LARGEST_CODES = {"int8": 127.0, **{name: fp8_limit(name, TRN1.generation) for name in FP8}}
 _MX_BLOCK = 32
 _E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=1)  # by byte: low, high
@@ -30,8 +34,8 @@ class QuantizedWeight:
     scale: Any
 
     def __post_init__(self) -> None:
-        tensors.check_array("codes", self.codes)
-        tensors.checked_dtype("the dtype of codes", self.codes.dtype, ("int8", *FP8))
+        check_array("codes", self.codes)
+        checked_dtype("the dtype of codes", self.codes.dtype, ("int8", *FP8))
         if self.codes.ndim != 2:
             raise ConfigError(f"codes has shape {self.shape}; it must be [out, in]")
         self.channel_scales()
@@ -41,9 +45,9 @@ class QuantizedWeight:
         cls, weight: Any, dtype: Any = "float8_e4m3", *, per_channel: bool = True
     ) -> "QuantizedWeight":
         """Round a dense [out, in] weight, with its largest magnitudes at the largest code."""
-        tensors.check_array("weight", weight)
-        target = tensors.checked_dtype("dtype", dtype, tuple(_LARGEST_CODES))
-        values = tensors.on_host(weight).astype(np.float32)
+        check_array("weight", weight)
+        target = checked_dtype("dtype", dtype, tuple(_LARGEST_CODES))
+        values = on_host(weight).astype(np.float32)
         if values.ndim != 2 or values.size == 0:
             raise ConfigError(f"weight has shape {values.shape}; it must be [out, in]")
         peaks = np.abs(values).max(axis=1 if per_channel else None, keepdims=True)
@@ -54,8 +58,8 @@ class QuantizedWeight:
         scale[scale == 0] = 1
         values = np.clip(values / scale, -largest, largest)
         codes = (np.rint(values) if target == np.int8 else values).astype(target)
-        quantized = cls(tensors.as_kind(codes, is_torch(weight)), scale.reshape(-1))
-        return quantized.to(tensors.device_of(weight))
+        quantized = cls(as_kind(codes, is_torch(weight)), scale.reshape(-1))
+        return quantized.to(device_of(weight))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,17 +69,17 @@ class QuantizedWeight:
     @property
     def device(self) -> str:
         """The name of the device that holds it."""
-        return tensors.device_of(self.codes)
+        return device_of(self.codes)
 
     def to(self, device: str) -> "QuantizedWeight":
         """This very record if its codes are on `device`, and otherwise one whose codes are."""
-        codes = tensors.moved(self.codes, device)
+        codes = moved(self.codes, device)
         return self if codes is self.codes else QuantizedWeight(codes, self.scale)
 
     def channel_scales(self) -> np.ndarray:
         """A new fp32 array [out]."""
         out = self.shape[0]
-        scale = tensors.on_host(self.scale) if is_array(self.scale) else self.scale
+        scale = on_host(self.scale) if is_array(self.scale) else self.scale
         try:
             scale = np.asarray(scale, np.float32)
         except (TypeError, ValueError):
@@ -91,7 +95,7 @@ class QuantizedWeight:
 
     def dequantize(self) -> np.ndarray:
         """The values, as an fp32 array [out, in]."""
-        return tensors.on_host(self.codes).astype(np.float32) * self.channel_scales()[:, None]
+        return on_host(self.codes).astype(np.float32) * self.channel_scales()[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +114,8 @@ class MXFP4Weight:
 
     def __post_init__(self) -> None:
         for role, tensor in (("blocks", self.blocks), ("scales", self.scales)):
-            tensors.check_array(role, tensor)
-            tensors.checked_dtype(f"the dtype of {role}", tensor.dtype, ("uint8",))
+            check_array(role, tensor)
+            checked_dtype(f"the dtype of {role}", tensor.dtype, ("uint8",))
         if self.scales.ndim != 2 or tuple(self.blocks.shape) != (*self.scales.shape, 16):
             raise ConfigError(
                 f"blocks has shape {tuple(self.blocks.shape)} and scales {tuple(self.scales.shape)}"
@@ -127,11 +131,11 @@ class MXFP4Weight:
     @property
     def device(self) -> str:
         """The name of the device that holds it."""
-        return tensors.device_of(self.blocks)
+        return device_of(self.blocks)
 
     def to(self, device: str) -> "MXFP4Weight":
         """This very record if its tensors are on `device`, and otherwise one whose tensors are."""
-        blocks, scales = tensors.moved(self.blocks, device), tensors.moved(self.scales, device)
+        blocks, scales = moved(self.blocks, device), moved(self.scales, device)
         is_there = blocks is self.blocks and scales is self.scales
         return self if is_there else MXFP4Weight(blocks, scales, self.transposed)
 
@@ -147,8 +151,8 @@ class MXFP4Weight:
 
 
 def _decode(blocks: Any, scales: Any) -> np.ndarray:
-    powers = tensors.on_host(scales).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
-    values = _E2M1_PAIRS[tensors.on_host(blocks)]
+    powers = on_host(scales).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    values = _E2M1_PAIRS[on_host(blocks)]
     values *= powers[:, :, None, None]
     return values.reshape(powers.shape[0], powers.shape[1] * _MX_BLOCK)
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from nkilib._host.arrays import is_torch
-from nkilib.linear import packing, tensors
+from nkilib._host.devices import device_of
+from nkilib._host.dtypes import numpy_dtype
+from nkilib.linear import packing
 from nkilib.linear.memory import AUTO_PACK_MAX_FREE_FRACTION, fits_budget
 from nkilib.linear.options import WeightResidency
 from nkilib.linear.packing import Shard
@@ -32,7 +34,7 @@ class ResidentWeight:
     def __init__(self, payload: Any, residency: WeightResidency) -> None:
         stored = stored_tensor(payload)
         self.residency = residency  # Auto gives way to its decision at the first call
-        self.dtype = tensors.numpy_dtype(tensors.dtype_name(stored.dtype))
+        self.dtype = numpy_dtype(stored.dtype)
         self._is_torch = is_torch(stored)
         self._payload = payload  # None once packed
         self._shards: list[Shard] | None = None
@@ -88,7 +90,7 @@ class ResidentWeight:
         return packing.pack(payload, PER_CALL_BYTES)
 
     def _fits(self) -> bool:
-        device = tensors.device_of(stored_tensor(self._payload))
+        device = device_of(stored_tensor(self._payload))
         return fits_budget(packing.packed_bytes(self._payload), device)
 
     def _warn_once(self) -> None:

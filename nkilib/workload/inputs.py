@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nkilib._host.window import visible_count
 from nkilib.rope import GPT_OSS_ROPE
 from nkilib.workload.shape import CACHE_DTYPES, ROPE_DTYPES, Workload
 from nkilib.workload.slots import write_slots
@@ -66,7 +67,7 @@ def _assemble(w: Workload, fill: _Fill, rng: np.random.Generator) -> dict[str, A
     k_shape = (blocks, w.kv_heads, w.block_size // 2, w.d_head, 2) if w.fp8 else v_shape
     positions = np.add.outer(w.priors, np.arange(w.tokens))
     cos, sin = GPT_OSS_ROPE.tables(positions, w.d_head, ROPE_DTYPES[w.rope_dtype])
-    keys_seen = np.minimum(positions[:, -1:] + 1, w.window or np.inf)
+    keys_seen = visible_count(positions[:, -1:], w.window)
     sink = (np.log(keys_seen) + rng.uniform(*_SINK_RANGE, (w.batch, w.q_heads))).astype(np.float32)
     q_columns = w.q_heads * w.d_head
     return {

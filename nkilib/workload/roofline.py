@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nkilib._host.window import visible_count
 from nkilib.targets import Target
 from nkilib.workload.shape import CACHE_DTYPES, ROPE_DTYPES, Workload
 
@@ -56,9 +57,8 @@ def _weight_count(w: Workload) -> int:
 def _useful_flops(w: Workload) -> int:
     """Both projections, plus 4 d for each query head and visible key."""
     priors = [prior for row, prior in enumerate(w.priors) if row not in w.idle_rows]
-    keys_seen = np.add.outer(np.array(priors, np.int64), np.arange(1, w.tokens + 1))
-    if w.window:
-        keys_seen = np.minimum(keys_seen, w.window)
+    positions = np.add.outer(np.array(priors, np.int64), np.arange(w.tokens))
+    keys_seen = visible_count(positions, w.window)
     projections = 2 * len(priors) * w.tokens * _weight_count(w)
     return projections + 4 * w.d_head * w.q_heads * int(keys_seen.sum())
 

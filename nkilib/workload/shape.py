@@ -2,18 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 
+from nkilib._host.dtypes import FP8, numpy_dtype, short_name
+from nkilib._host.window import first_visible
 from nkilib.errors import ConfigError
 
-CACHE_DTYPES: dict[str, np.dtype] = {
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "e4m3": np.dtype(ml_dtypes.float8_e4m3),
-    "e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
-    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
-}
-ROPE_DTYPES: dict[str, np.dtype] = {"fp32": np.dtype(np.float32), "bf16": CACHE_DTYPES["bf16"]}
+CACHE_DTYPES: dict[str, np.dtype] = {short_name(n): numpy_dtype(n) for n in ("bfloat16", *FP8)}
+ROPE_DTYPES: dict[str, np.dtype] = {name: numpy_dtype(name) for name in ("fp32", "bf16")}
 
 
 @dataclass(frozen=True)
@@ -51,6 +47,7 @@ class Workload:
         self._require("window", self.window >= 0, "positive, or 0 for full attention")
         self._require("seed", self.seed >= 0, "at least 0")
         for name, known in (("cache_dtype", CACHE_DTYPES), ("rope_dtype", ROPE_DTYPES)):
+            object.__setattr__(self, name, short_name(getattr(self, name)))
             self._require(name, getattr(self, name) in known, f"one of {', '.join(known)}")
         self._require("block_size", not self.fp8 or self.block_size % 2 == 0, "even for FP8")
         self._require(
@@ -97,7 +94,7 @@ class Workload:
         prior = self.priors[row]
         if row in self.idle_rows:
             return range(prior, prior)
-        return range(max(0, prior - self.window + 1) if self.window else 0, prior)
+        return range(first_visible(prior, self.window), prior)
 
 
 # One rank of GPT-OSS split four ways.

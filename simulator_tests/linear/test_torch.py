@@ -137,7 +137,7 @@ def test_a_device_gets_its_own_tensors_with_e4m3_as_bytes(monkeypatch):
     weight = QuantizedWeight.quantize(_random(4, 9), torch.float8_e4m3fn)
     options = LinearOptions(device="meta", output_quant=OutputQuant(1, input_scale=1))
     layer = Linear.make(weight, _random(4), options)
-    monkeypatch.setattr("nkilib.linear.tensors.on_host", _blank_like)
+    monkeypatch.setattr("nkilib._host.devices.moved", _blank_like)
     result = layer(
         torch.empty(2, 3, 9, device="meta").to(torch.float8_e4m3fn), launcher=kernel_stand_in
     )
@@ -146,6 +146,6 @@ def test_a_device_gets_its_own_tensors_with_e4m3_as_bytes(monkeypatch):
     assert all(tensor.is_meta for tensor in handed)
 
 
-def _blank_like(tensor):
+def _blank_like(tensor, device):
     """Stands in for a copy to the host: meta tensors hold no values."""
     return to_numpy(torch.zeros_like(tensor, device="cpu")) if torch.is_tensor(tensor) else tensor

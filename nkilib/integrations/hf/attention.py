@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from nkilib._host.dtypes import FP8, dtype_name
 from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, LengthError, PagedParams
 from nkilib.cache.errors import whole_number
 from nkilib.cache.sequence import as_token_ids
-from nkilib.cache.tensors import FP8, dtype_name
 from nkilib.errors import ConfigError
 from nkilib.integrations._model_config import ModelConfig
 from nkilib.integrations.distributed import ParallelAttentionLayer

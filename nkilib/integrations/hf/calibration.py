@@ -12,14 +12,17 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, DynamicCache
 
+from nkilib._host.dtypes import dtype_name
 from nkilib._host.text_files import as_utf8
 from nkilib.cache.quantization import Coding
 from nkilib.errors import ConfigError
 from nkilib.integrations.hf import modules
 from nkilib.integrations.hf.scales import KVScales, checkpoint_scales
 from nkilib.integrations.hf.verification import relative_errors
+from nkilib.kernels.spec.support import fp8_limit
+from nkilib.targets import TRN1
 
-LARGEST_CODE = 240.0  # of e4m3 on every chip
+LARGEST_CODE = fp8_limit("float8_e4m3", TRN1.generation)  # the same on every chip
 HEADROOM = 2.0  # costs one of e4m3's 14 binades, and no precision in the others
 ERROR_LIMIT = 0.1  # of `attention_errors`, which for SmolLM2-135M are 1% to 8%
 _PIECE_TOKENS = 1024  # longer texts are cut, so that stock attention's memory stays small
@@ -76,7 +79,7 @@ def attention_errors(
 
     Each layer is given exact inputs, so that one's error does not count against the next.
     """
-    attentions = modules.describe(model)[1]
+    attentions, dtype = modules.describe(model)[1], dtype_name(dtype)
     errors: list[list[Any]] = [[] for _ in attentions]
 
     def measure(layer: int, module: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -104,7 +107,7 @@ class _Rounding:
 
     def update(self, k: Any, v: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
         return tuple(
-            torch.from_numpy(coding.decode(coding.encode(x.float().cpu().numpy()))).to(x)
+            torch.from_numpy(coding.decode(coding.encode(x.float().cpu().numpy(), TRN1))).to(x)
             for coding, x in zip(self._codings, (k, v), strict=True)
         )
 

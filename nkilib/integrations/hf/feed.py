@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nkilib._host.window import first_visible
 from nkilib.errors import ConfigError
 from nkilib.integrations.hf.past import Past
 from nkilib.integrations.hf.slots import Row
@@ -83,7 +84,7 @@ class Feed:
         """transformers counts padding towards a window, and the cache holds none."""
         for index, prior in enumerate(self._priors):
             columns = np.flatnonzero(self.mask[index])
-            oldest = np.maximum(0, np.arange(prior, len(columns)) - window + 1)
+            oldest = first_visible(np.arange(prior, len(columns)), window)
             if (columns[prior:] - columns[oldest] >= window).any():
                 raise ConfigError(
                     f"attention_mask has padding between the tokens of sequence {index}, which "

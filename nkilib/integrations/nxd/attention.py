@@ -11,10 +11,11 @@ import importlib
 from typing import Any
 
 from nkilib._backend.own_kernels import swa_fused_cte, swa_fused_tkg
+from nkilib.cache.addressing import blocks_for
 from nkilib.errors import ConfigError
 from nkilib.integrations.nxd.support import check_supported
 from nkilib.integrations.nxd.weights import torch, weight_arguments
-from nkilib.kernels.hardware import TILE, ceil_div
+from nkilib.kernels.spec.support import BLOCK_MULTIPLE
 
 _Pair = tuple[Any, Any]  # K and V, each [batch, KV heads, tokens, d]
 
@@ -100,7 +101,7 @@ def _prefill(attention: Any, inputs: dict[str, Any], position_ids: Any) -> tuple
     """Attend from position 0, into a scratch cache: only the manager knows a prompt's row."""
     hidden, window = inputs["hidden_states"], attention.sliding_window or 0
     batch, tokens, _ = hidden.shape
-    depth = ceil_div(max(tokens, window), TILE) * TILE
+    depth = blocks_for(max(tokens, window), BLOCK_MULTIPLE) * BLOCK_MULTIPLE
     shape = (batch, attention.num_key_value_heads, depth, attention.head_dim)
     # Unequal, or the graph compiler might merge them into one tensor passed twice (rule O3).
     scratch = hidden.new_zeros(shape), hidden.new_ones(shape)

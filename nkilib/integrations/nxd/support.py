@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from nkilib.cache.tensors import dtype_name
+from nkilib._host.dtypes import dtype_name
 from nkilib.errors import ConfigError
-from nkilib.kernels.hardware import TILE
+from nkilib.kernels.spec.support import BLOCK_MULTIPLE
 
 _SPECULATION = "the sliding layers' ring holds no draft tokens here"
 _NO_PRIOR = "prefill starts from an empty cache here"
@@ -57,8 +57,8 @@ def check_supported(attention: Any) -> None:
             f"attention runs in {attention.torch_dtype}; set neuron_config.torch_dtype or "
             "attention_dtype to torch.bfloat16"
         )
-    if config.max_length % TILE:
+    if config.max_length % BLOCK_MULTIPLE:
         raise ConfigError(
             f"neuron_config.max_length is {config.max_length}; a sequence's cache is one block of "
-            f"the kernels, so make it a multiple of {TILE}"
+            f"the kernels, so make it a multiple of {BLOCK_MULTIPLE}"
         )
