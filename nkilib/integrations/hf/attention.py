@@ -45,9 +45,9 @@ def use_nki_attention(
     max_rewind: int = 64,
     check_weights: bool = True,
 ) -> "NkiAttention":
-    """Move a GPT-OSS, Llama, Mistral or Qwen2 model's attention onto the kernels, in place.
+    """Move a GPT-OSS, Llama, Mistral, Ministral or Qwen2 model's attention onto the kernels.
 
-    A refusal leaves the model as it was. A second call replaces the first.
+    The model is changed in place, unless it is refused. A second call replaces the first.
 
     Args:
         model: A transformers model, loaded and on its device.
