@@ -23,14 +23,14 @@ from nkilib.cache.rows import resolve_rows
 from nkilib.cache.sequence import Sequence, as_token_ids, root_key
 from nkilib.cache.spec import KVCacheConfig, KVLayerSpec
 from nkilib.cache.step import Step
-from nkilib.cache.storage import StateView, Storage, Stored
+from nkilib.cache.storage import CacheStorage, StateView, Stored
 
 
 class KVCache:
     """The K, V and states of up to `max_seqs` sequences, for every layer. Not thread-safe."""
 
     def __init__(self, config: KVCacheConfig, specs: abc.Sequence[KVLayerSpec]) -> None:
-        self._storage = Storage(config, resolve_rows(config, specs))
+        self._storage = CacheStorage(config, resolve_rows(config, specs))
         self.specs = tuple(specs)
         self._manager = Manager(self._storage)
         self._slots = self._manager.slots

@@ -15,13 +15,13 @@ from nkilib.cache.addressing import Ring, blocks_for
 from nkilib.cache.prefix import PrefixCache
 from nkilib.cache.sequence import Sequence
 from nkilib.cache.snapshots import Snapshot
-from nkilib.cache.storage import Storage
+from nkilib.cache.storage import CacheStorage
 
 
 class Checkpoints:
     """Fills the snapshots in `Sequence.pending`, and stores each once every layer is in it."""
 
-    def __init__(self, storage: Storage, prefixes: PrefixCache) -> None:
+    def __init__(self, storage: CacheStorage, prefixes: PrefixCache) -> None:
         self._storage = storage
         self._prefixes = prefixes
         self._store = prefixes.snapshots

@@ -15,11 +15,11 @@ from nkilib.cache.sequence import Sequence
 from nkilib.cache.slots import Slots
 from nkilib.cache.spec import KVCacheConfig
 from nkilib.cache.step import Step
-from nkilib.cache.storage import Storage
+from nkilib.cache.storage import CacheStorage
 
 
 class Manager:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: CacheStorage) -> None:
         self.storage = storage
         self.slots = Slots(storage)
         self.prefixes = prefixes = PrefixCache.of(storage)

@@ -8,7 +8,7 @@ from nkilib.cache.pool import BlockPool
 from nkilib.cache.sequence import Sequence
 from nkilib.cache.snapshots import Snapshot, SnapshotStore
 from nkilib.cache.spec import PagedParams
-from nkilib.cache.storage import Storage
+from nkilib.cache.storage import CacheStorage
 
 _RECENT_KEYS = 2**15  # about 5 MB of host memory, and a million tokens in blocks of 32
 
@@ -20,7 +20,7 @@ class _Duplicate(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, storage: Storage, params: PagedParams) -> None:
+    def __init__(self, storage: CacheStorage, params: PagedParams) -> None:
         self._storage = storage
         self._pages = storage.pages
         self.block_size = int(params.block_size)
@@ -30,7 +30,7 @@ class PrefixCache:
         self._recent: OrderedDict[bytes, None] = OrderedDict()
 
     @staticmethod
-    def of(storage: Storage) -> "PrefixCache | None":
+    def of(storage: CacheStorage) -> "PrefixCache | None":
         """None if no prefix could be restored.
 
         A continuous full-attention row is neither shared nor bounded. Beside cross-attention,

@@ -8,11 +8,11 @@ from typing import Any
 from nkilib._host.checks import is_integer
 from nkilib.cache.errors import PoolExhaustedError, SlotError
 from nkilib.cache.sequence import Sequence
-from nkilib.cache.storage import Storage
+from nkilib.cache.storage import CacheStorage
 
 
 class Slots:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: CacheStorage) -> None:
         self._storage = storage
         self.sequences: dict[int, Sequence] = {}
         self.stepping: dict[int, int] = {}  # slot: its length once the open step ends

@@ -8,7 +8,7 @@ from nkilib.cache.addressing import Ring
 from nkilib.cache.finite import UnreadFlags, finite_in_all, finite_rows
 from nkilib.cache.retention import SegmentedLru, protected_share
 from nkilib.cache.sequence import Sequence
-from nkilib.cache.storage import Storage
+from nkilib.cache.storage import CacheStorage
 
 
 @dataclass(eq=False)
@@ -29,15 +29,15 @@ class Snapshot:
     def nbytes(self) -> int:
         return sum(part.nbytes for parts in self.parts.values() for part in parts)
 
-    def save_tokens(self, storage: Storage, slot: int, layer: int, first: int) -> None:
+    def save_tokens(self, storage: CacheStorage, slot: int, layer: int, first: int) -> None:
         stored = storage.tokens[layer]
         self.firsts[layer] = first
         self.parts[layer] = [plane.save(slot, first, self.length) for plane in (stored.k, stored.v)]
 
-    def save_state(self, storage: Storage, slot: int, layer: int) -> None:
+    def save_state(self, storage: CacheStorage, slot: int, layer: int) -> None:
         self.parts[layer] = [copied(slab[slot : slot + 1]) for slab in storage.slabs_of(layer)]
 
-    def load(self, storage: Storage, sequence: Sequence) -> None:
+    def load(self, storage: CacheStorage, sequence: Sequence) -> None:
         slot = sequence.slot
         for layer, parts in self.parts.items():
             if layer in storage.states:
@@ -50,7 +50,7 @@ class Snapshot:
             if isinstance(stored.addressing, Ring):
                 sequence.raise_floor(stored.addressing, first)
 
-    def is_finite(self, storage: Storage) -> bool:
+    def is_finite(self, storage: CacheStorage) -> bool:
         flags = []
         for layer, parts in self.parts.items():
             stored = storage.tokens.get(layer)
@@ -63,7 +63,7 @@ class Snapshot:
 class SnapshotStore:
     """At most `capacity` snapshots. Those at which prompts part or repeat are protected."""
 
-    def __init__(self, storage: Storage, capacity: int, block_size: int) -> None:
+    def __init__(self, storage: CacheStorage, capacity: int, block_size: int) -> None:
         self._storage = storage
         self.capacity = capacity
         self._block_size = block_size

@@ -52,7 +52,7 @@ class Stored:
         return f"{layout}{window}, {row.kv_heads} x {dims}"
 
 
-class Storage:
+class CacheStorage:
     def __init__(self, config: KVCacheConfig, rows: list[TokenRow | StateRow]) -> None:
         self.config = config
         self.place = _place_named(config.device)

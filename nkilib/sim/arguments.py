@@ -15,7 +15,7 @@ from nkilib.sim.constants import MemoryRegion, NKIObject
 from nkilib.sim.core import SMALL_ELEMENTS
 from nkilib.sim.errors import Source, strict_violation, violation
 from nkilib.sim.hbm import History
-from nkilib.sim.launch import Launch
+from nkilib.sim.launch import LaunchState
 from nkilib.sim.operand import Operand
 from nkilib.sim.reports import SimulationWarning
 from nkilib.sim.storage import Storage
@@ -26,7 +26,7 @@ GEN2_HBM_TENSOR_BYTES = 2**31
 
 
 def hbm_storage(
-    launch: Launch, size: int, dtype: str, name: str, source: Source | None = None
+    launch: LaunchState, size: int, dtype: str, name: str, source: Source | None = None
 ) -> Storage:
     if launch.target.generation == 2 and size > GEN2_HBM_TENSOR_BYTES:
         launch.report("M8", f"an HBM tensor of {size:,} bytes exceeds trn1's 2 GB", source)
@@ -35,7 +35,9 @@ def hbm_storage(
     return storage
 
 
-def wrap_array(launch: Launch, array: np.ndarray, name: str, source: Source | None) -> NkiTensor:
+def wrap_array(
+    launch: LaunchState, array: np.ndarray, name: str, source: Source | None
+) -> NkiTensor:
     """A shared HBM tensor over the memory of `array`."""
     dtype = dtypes.name_of(array.dtype)
     if dtype is None:
@@ -74,7 +76,7 @@ class Arguments:
     """One launch's arguments, by parameter name."""
 
     def __init__(
-        self, launch: Launch, values: dict[str, Any], source: Source, copies: bool
+        self, launch: LaunchState, values: dict[str, Any], source: Source, copies: bool
     ) -> None:
         self._launch = launch
         self._source = source

@@ -19,7 +19,7 @@ from nkilib.sim.registers import VirtualRegister
 from nkilib.sim.trace import Access, Engine, Instruction
 
 if TYPE_CHECKING:
-    from nkilib.sim.launch import Launch
+    from nkilib.sim.launch import LaunchState
 
 MAX_INSTRUCTIONS = 5_000_000
 # Timing-only mode still computes results this small, since indices may be derived from them.
@@ -58,7 +58,7 @@ class NkiInstruction(NKIObject):
 
 
 class Core:
-    def __init__(self, launch: Launch, rank: int) -> None:
+    def __init__(self, launch: LaunchState, rank: int) -> None:
         self.launch = launch
         self.rank = rank
         self.target = launch.target

@@ -27,7 +27,7 @@ class _Abandoned(BaseException):
     """Unwinds a core whose partner has failed."""
 
 
-class Launch:
+class LaunchState:
     def __init__(
         self,
         target: Target,

@@ -9,7 +9,7 @@ Pattern = tuple[tuple[int, int], ...]  # (stride, count), outermost first
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ViewLayout:
     pattern: Pattern
     merged: Pattern  # without unit dimensions, and with contiguous neighbours joined
     size: int
@@ -20,7 +20,7 @@ class Layout:
 
 
 @lru_cache(maxsize=8192)
-def analyse(shape: Dims, strides: Dims) -> Layout:
+def analyse(shape: Dims, strides: Dims) -> ViewLayout:
     pattern = tuple(zip(strides, shape, strict=True))
     merged: list[tuple[int, int]] = []
     for stride, count in pattern:
@@ -31,7 +31,7 @@ def analyse(shape: Dims, strides: Dims) -> Layout:
         else:
             merged.append((stride, count))
     spans = [stride * (count - 1) for stride, count in merged]
-    return Layout(
+    return ViewLayout(
         pattern=pattern,
         merged=tuple(merged),
         size=prod(shape),
@@ -43,7 +43,9 @@ def analyse(shape: Dims, strides: Dims) -> Layout:
 
 
 @lru_cache(maxsize=8192)
-def in_memory(shape: Dims, strides: Dims, itemsize: int, pitch: int | None) -> tuple[Layout, Dims]:
+def in_memory(
+    shape: Dims, strides: Dims, itemsize: int, pitch: int | None
+) -> tuple[ViewLayout, Dims]:
     """The layout within a partition, and the strides in bytes. Off chip there is no `pitch`."""
     steps = tuple([stride * itemsize for stride in strides])
     if pitch is None:

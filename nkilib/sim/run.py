@@ -12,7 +12,7 @@ from nkilib.sim.core import Core, ValuesNeeded
 from nkilib.sim.errors import Source, enter_kernel, strict_violation, violation
 from nkilib.sim.function import KernelFunction
 from nkilib.sim.language.maths import _assign
-from nkilib.sim.launch import Launch
+from nkilib.sim.launch import LaunchState
 from nkilib.sim.liveness import check_capacity
 from nkilib.sim.rebind import for_simulator
 from nkilib.sim.trace import Trace
@@ -76,7 +76,7 @@ def _run(
 ) -> tuple[Any, Trace]:
     code = getattr(inspect.unwrap(kernel.func), "__code__", None)
     source = (code.co_filename, code.co_firstlineno) if code else (repr(kernel.func), 0)
-    launch = Launch(
+    launch = LaunchState(
         target, kernel.lnc, get_nki_version(), _assign, strict=_strict(), compute=compute
     )
     _check_launch(kernel, launch, source)
@@ -101,7 +101,7 @@ def _run(
     return arguments.results(results), Trace(target, [core.instructions for core in cores])
 
 
-def _check_launch(kernel: KernelFunction, launch: Launch, source: Source) -> None:
+def _check_launch(kernel: KernelFunction, launch: LaunchState, source: Source) -> None:
     if kernel.lnc > launch.target.max_cores:
         raise violation(
             "O4",
@@ -119,7 +119,7 @@ def _check_launch(kernel: KernelFunction, launch: Launch, source: Source) -> Non
         raise strict_violation("P7", f"nki.jit is given {', '.join(kernel.options)}", source)
 
 
-def _check_cores_agree(launch: Launch, cores: list[Core], source: Source) -> None:
+def _check_cores_agree(launch: LaunchState, cores: list[Core], source: Source) -> None:
     first, second = ([count for count, _ in core.trip_counts] for core in cores)
     if first != second:
         loops = cores[0].trip_counts or cores[1].trip_counts

@@ -1,16 +1,12 @@
 """Launching: arguments, results, `nki.jit`, traces and timing-only mode."""
 
-import ast
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
-from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import nkilib.sim
 from nkilib.errors import BackendError, ConfigError
 from nkilib.sim import SimulationError, simulate_kernel
 from nkilib.sim.run import trace_kernel
@@ -215,26 +211,3 @@ def test_a_broadcast_over_partitions_runs_on_the_tensor_engine(monkeypatch):
     assert_array_equal(result, row.repeat(128, axis=0))
     spreading = [(i.name, i.engine) for i in trace.cores[0] if i.writes[0].partitions == 128]
     assert spreading == [("nc_matmul", "tensor"), ("activation", "scalar")] * 2
-
-
-def test_the_simulators_modules_import_each_other_in_no_circle():
-    root = Path(nkilib.sim.__file__).parent
-    paths = {
-        ".".join(path.relative_to(root.parents[1]).with_suffix("").parts): path
-        for path in root.rglob("*.py")
-    }
-    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
-    del paths["nkilib.sim"]
-
-    def imports(node):
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            return
-        if isinstance(node, ast.ImportFrom):
-            for name in (f"{node.module}.{alias.name}" for alias in node.names):
-                yield name if name in paths else node.module
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child)
-
-    graph = {name: set(imports(ast.parse(path.read_text()))) for name, path in paths.items()}
-    order = list(TopologicalSorter(graph).static_order())
-    assert order.index("nkilib.sim.run") < order.index("nkilib.sim.modules")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nkilib.experimental.attention import swa_fused_cte
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import replay
-from nkilib.sim.timing.regions import Region, Storage
+from nkilib.sim.timing.regions import Region, RegionIndex
 from nkilib.targets import TRN1
 from nkilib.workload import Workload, placeholder_arguments
 from simulator_tests.timing.traces import hbm, view
@@ -23,7 +23,7 @@ FAMILIES = st.tuples(DIMS, st.sets(st.integers(0, 400), min_size=10, max_size=25
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(FAMILIES, min_size=1, max_size=3), st.randoms(use_true_random=True))
 def test_the_lookup_finds_what_trying_every_pair_finds(families, random):
-    whole, storage = hbm(4096), Storage()
+    whole, storage = hbm(4096), RegionIndex()
     accesses = [view(whole, offset, *dims) for dims, offsets in families for offset in offsets]
     random.shuffle(accesses)
     regions = {storage.region(access) for access in accesses}
@@ -46,7 +46,7 @@ def pairs_tried(action):
 
 
 def test_a_column_is_compared_only_with_its_neighbours():
-    whole, storage = hbm(128 * 8000), Storage()
+    whole, storage = hbm(128 * 8000), RegionIndex()
     columns = [view(whole, 4 * n, (8000, 128), (1, 4)) for n in range(2000)]
     assert pairs_tried(lambda: [storage.region(column) for column in columns]) < 2 * len(columns)
 

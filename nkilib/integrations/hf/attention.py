@@ -24,7 +24,7 @@ from nkilib.integrations.hf.feed import Feed
 from nkilib.integrations.hf.layers import Layers
 from nkilib.integrations.hf.past import Past
 from nkilib.integrations.hf.scales import KVScales
-from nkilib.integrations.hf.slots import Slots
+from nkilib.integrations.hf.slots import BatchSlots
 from nkilib.launch import Launcher, resolve
 from nkilib.layers import AttentionLayer, Buckets
 
@@ -140,7 +140,7 @@ class NkiAttention:
         modules.unshadow(base)
         self.scales = scales
         self._base, self._attentions, self._layers = base, attentions, layers
-        self._slots = Slots(cache)
+        self._slots = BatchSlots(cache)
         self._windows = {spec.window for spec in cache.specs} - {0}
         self._running: _Running | None = None
         self._stock_forward = base.forward

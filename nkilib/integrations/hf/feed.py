@@ -8,7 +8,7 @@ import torch
 from nkilib._host.window import first_visible
 from nkilib.errors import ConfigError
 from nkilib.integrations.hf.past import Past
-from nkilib.integrations.hf.slots import Row
+from nkilib.integrations.hf.slots import BatchRow
 
 
 class Feed:
@@ -92,7 +92,7 @@ class Feed:
                     "do not; pad on the left only"
                 )
 
-    def counts(self, rows: list[Row]) -> dict[int, int]:
+    def counts(self, rows: list[BatchRow]) -> dict[int, int]:
         """The new tokens of each slot that has some."""
         counts = self.is_real.sum(axis=1).tolist()
         return {row.slot: count for row, count in zip(rows, counts, strict=True) if count}

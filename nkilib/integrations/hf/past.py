@@ -14,7 +14,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
 from nkilib.cache import WindowError
 from nkilib.errors import ConfigError
-from nkilib.integrations.hf.slots import Row, Slots
+from nkilib.integrations.hf.slots import BatchRow, BatchSlots
 
 
 class Past(CacheLayerMixin):
@@ -31,17 +31,17 @@ class Past(CacheLayerMixin):
     is_sliding = False
     supports_early_init = False
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: BatchSlots) -> None:
         super().__init__()
         self.slots = slots
-        self.rows: list[Row] = []
+        self.rows: list[BatchRow] = []
         self.mask = np.zeros((0, 0), bool)
         self.skipped: frozenset[int] = frozenset()
         self.is_resumed = False
         weakref.finalize(self, slots.abandon, self.rows)
 
     @staticmethod
-    def inside(holder: Any, slots: Slots) -> "Past":
+    def inside(holder: Any, slots: BatchSlots) -> "Past":
         """The one that a transformers cache holds, or a new one if that is empty or None."""
         if holder is None:
             return Past(slots)

@@ -10,7 +10,7 @@ _Result = TypeVar("_Result")
 
 
 @dataclass
-class Row:
+class BatchRow:
     """One sequence of a batch.
 
     Attributes:
@@ -24,11 +24,11 @@ class Row:
     ids: list[int] = field(default_factory=list)
 
 
-class Slots:
+class BatchSlots:
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         # The garbage collector may run in the middle of a cache call, so it only leaves a note.
-        self._abandoned: list[Row] = []
+        self._abandoned: list[BatchRow] = []
 
     @property
     def cache(self) -> KVCache:
@@ -38,7 +38,7 @@ class Slots:
             self._cache.retire(row.slot, row.ids)
         return self._cache
 
-    def abandon(self, rows: list[Row]) -> None:
+    def abandon(self, rows: list[BatchRow]) -> None:
         """Empty `rows`, and retire them before the cache is next used."""
         self._abandoned.extend(rows)
         rows.clear()
@@ -53,14 +53,16 @@ class Slots:
                 limits = cache.config if error.field == "max_seqs" else cache.config.paged
                 cache.grow(**{error.field: 2 * getattr(limits, error.field)})
 
-    def admit(self, ids: list[int], salt: bytes | None) -> Row:
-        return Row(self.with_room(lambda cache: cache.admit(ids, salt=salt))[0], salt, list(ids))
+    def admit(self, ids: list[int], salt: bytes | None) -> BatchRow:
+        return BatchRow(
+            self.with_room(lambda cache: cache.admit(ids, salt=salt))[0], salt, list(ids)
+        )
 
-    def fork(self, row: Row) -> Row:
+    def fork(self, row: BatchRow) -> BatchRow:
         slot = self.with_room(lambda cache: cache.fork(row.slot))
-        return Row(slot, row.salt, row.ids[: self._cache.length(slot)])
+        return BatchRow(slot, row.salt, row.ids[: self._cache.length(slot)])
 
-    def rewind(self, row: Row, count: int) -> None:
+    def rewind(self, row: BatchRow, count: int) -> None:
         if count:
             self.with_room(lambda cache: cache.rewind(row.slot, count))
             del row.ids[self._cache.length(row.slot) :]

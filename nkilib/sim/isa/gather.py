@@ -29,9 +29,9 @@ def nc_stream_shuffle(
         entry != _KEEP and entry not in range(QUADRANT) for entry in shuffle_mask
     ):
         raise violation("I19", "shuffle_mask must be 32 integers, each from 0 to 31, or 255")
-    lanes = np.arange(result.partitions)
-    picks = np.array(shuffle_mask)[lanes % QUADRANT]
-    moved, origins = picks != _KEEP, lanes - lanes % QUADRANT + picks
+    partitions = np.arange(result.partitions)
+    picks = np.array(shuffle_mask)[partitions % QUADRANT]
+    moved, origins = picks != _KEEP, partitions - partitions % QUADRANT + picks
     if (origins[moved] >= source.partitions).any():
         raise violation("I19", f"shuffle_mask reads past the {source.partitions} partitions of src")
     result = result.only_partitions(moved)

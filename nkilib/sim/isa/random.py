@@ -31,8 +31,8 @@ def _draw(core: Core, unit: str, dst: Operand) -> np.ndarray:
     """32 bits for each element. Every partition advances a state of its own."""
     state = _state(core, unit)
     words = np.empty((dst.partitions, dst.free + state.shape[1]), np.uint32)
-    for lane, row in enumerate(words):
-        row[:] = np.random.default_rng(state[lane]).integers(2**32, size=len(row))
+    for partition, row in enumerate(words):
+        row[:] = np.random.default_rng(state[partition]).integers(2**32, size=len(row))
     state[: dst.partitions] = words[:, dst.free :]
     return words[:, : dst.free]
 

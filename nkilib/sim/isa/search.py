@@ -28,14 +28,14 @@ def _eight(core: Core, view: Any, data: Operand, role: str) -> Operand:
 
 def _match(data: np.ndarray, wanted: np.ndarray, order: range) -> np.ndarray:
     """For each wanted value, taken in `order`, its first position not yet taken, or -1."""
-    lanes = np.arange(len(data))
+    partitions = np.arange(len(data))
     free = np.ones(data.shape, bool)
     positions = np.empty(wanted.shape, np.int64)
     for slot in order:
         hits = free & (data == wanted[:, slot, None])
         first, found = hits.argmax(axis=1), hits.any(axis=1)
         positions[:, slot] = np.where(found, first, -1)
-        free[lanes[found], first[found]] = False
+        free[partitions[found], first[found]] = False
     return positions
 
 
@@ -98,9 +98,9 @@ def nonzero_with_count(
     step = core.issue("nonzero_with_count", "gpsimd", (result,), (source,), None, name)
     if step.computes:
         rows, values = result.load_integers(), source.load()
-        for lane in np.flatnonzero(used):
-            found = np.flatnonzero(values[lane]) + index_offset
-            rows[lane] = [*found, *[padding_val] * (source.free - len(found)), len(found)]
+        for partition in np.flatnonzero(used):
+            found = np.flatnonzero(values[partition]) + index_offset
+            rows[partition] = [*found, *[padding_val] * (source.free - len(found)), len(found)]
         result.store_integers(rows)
     return step
 

@@ -7,7 +7,7 @@ from math import inf
 
 from nkilib.sim.constants import PSUM_BANK_BYTES, PSUM_BANKS
 from nkilib.sim.liveness import LiveRanges, footprint, peak_usage
-from nkilib.sim.timing.steps import Step
+from nkilib.sim.timing.steps import TimedStep
 from nkilib.sim.trace import Access, Buffer
 
 
@@ -24,10 +24,10 @@ class _Tile:
     order: int  # by first use in the program
     banks: int
     users_left: int = 0
-    last_user: Step | None = None
+    last_user: TimedStep | None = None
     granted: bool = False
     ahead: bool = False  # it holds banks while an earlier tile has yet to get its own
-    waiting: list[Step] = field(default_factory=list)
+    waiting: list[TimedStep] = field(default_factory=list)
 
 
 class BankPool:
@@ -38,7 +38,7 @@ class BankPool:
     cannot deadlock a kernel that fits.
     """
 
-    def __init__(self, steps: list[Step], ranges: LiveRanges) -> None:
+    def __init__(self, steps: list[TimedStep], ranges: LiveRanges) -> None:
         floating = {b: r for b, r in ranges.items() if b.space == "psum" and b.address is None}
         placed: set[int] = set()
         for buffer in ranges:
@@ -51,7 +51,7 @@ class BankPool:
 
         tiles = {buffer: _Tile(n, footprint(buffer)) for n, buffer in enumerate(floating)}
         self._tiles = list(tiles.values())
-        self.tiles_of: dict[Step, list[_Tile]] = {}
+        self.tiles_of: dict[TimedStep, list[_Tile]] = {}
         for step in steps:
             for access in step.instruction.reads + step.instruction.writes:
                 if tile := tiles.get(access.buffer):
@@ -59,7 +59,8 @@ class BankPool:
                     tile.users_left += 1
 
         self._tickets = count()
-        self._free: list[tuple[float, int, Step | None]] = [  # heap of (since, ticket, last user)
+        # A heap of (since, ticket, last user).
+        self._free: list[tuple[float, int, TimedStep | None]] = [
             (0.0, next(self._tickets), None) for _ in range(capacity)
         ]
         self._due: list[tuple[float, int]] = []  # heap of (time of request, order)
@@ -67,7 +68,7 @@ class BankPool:
         self._next = 0  # order of the first tile without banks
         self.wake_ns = inf
 
-    def withholds(self, step: Step) -> bool:
+    def withholds(self, step: TimedStep) -> bool:
         """Keep a step back, and queue its request, if one of its tiles has no banks yet."""
         for tile in self.tiles_of[step]:
             if not tile.granted:
@@ -76,11 +77,11 @@ class BankPool:
                 return True
         return False
 
-    def grant(self, now: float) -> tuple[list[Step], float]:
+    def grant(self, now: float) -> tuple[list[TimedStep], float]:
         """Serve requests, oldest tile first. Return the steps let go, and when to try again."""
         while self._due and self._due[0][0] <= now:
             heappush(self._asking, heappop(self._due)[1])
-        released: list[Step] = []
+        released: list[TimedStep] = []
         retry_ns = self._due[0][0] if self._due else inf
         while self._asking:
             tile = self._tiles[self._asking[0]]
@@ -113,7 +114,7 @@ class BankPool:
             tile.ahead = False
             self._spare += tile.banks
 
-    def finish(self, step: Step) -> float:
+    def finish(self, step: TimedStep) -> float:
         """Note a step's end. Return when that frees banks, or infinity if it does not."""
         freed_ns = inf
         for tile in self.tiles_of[step]:

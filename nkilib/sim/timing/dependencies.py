@@ -5,11 +5,11 @@ from collections import defaultdict
 from nkilib.sim.liveness import LiveRanges
 from nkilib.sim.timing.allocation import previous_owners
 from nkilib.sim.timing.chips import Chip
-from nkilib.sim.timing.regions import Region, Storage
-from nkilib.sim.timing.steps import Step
+from nkilib.sim.timing.regions import Region, RegionIndex
+from nkilib.sim.timing.steps import TimedStep
 from nkilib.sim.trace import Access, Buffer
 
-Waits = dict[Step, bool]  # earlier step -> whether its result is read
+Waits = dict[TimedStep, bool]  # earlier step -> whether its result is read
 
 _MEETINGS = ("core_barrier", "sendrecv")
 
@@ -17,12 +17,12 @@ _MEETINGS = ("core_barrier", "sendrecv")
 class _Hazards:
     """Read-after-write, write-after-read and write-after-write order within one core."""
 
-    def __init__(self, steps: list[Step], ranges: LiveRanges, chip: Chip) -> None:
+    def __init__(self, steps: list[TimedStep], ranges: LiveRanges, chip: Chip) -> None:
         self._previous_owners = previous_owners(ranges, chip.target.sbuf_usable_bytes)
         self._window = chip.reorder_window
-        self._placed = {space: Storage() for space in ("sbuf", "psum")}
-        self._storages: dict[Buffer, Storage] = {}
-        self._last_users: dict[Buffer, list[Step]] = {}
+        self._placed = {space: RegionIndex() for space in ("sbuf", "psum")}
+        self._storages: dict[Buffer, RegionIndex] = {}
+        self._last_users: dict[Buffer, list[TimedStep]] = {}
         self._written = {access.buffer for step in steps for access in step.instruction.writes}
 
     def _region(self, access: Access) -> Region:
@@ -31,13 +31,13 @@ class _Hazards:
             return self._placed[buffer.space].region(access)
         storage = self._storages.get(buffer)
         if storage is None:
-            storage = self._storages[buffer] = Storage()
+            storage = self._storages[buffer] = RegionIndex()
         return storage.region(access)
 
-    def _users(self, dead: Buffer) -> list[Step]:
+    def _users(self, dead: Buffer) -> list[TimedStep]:
         """The steps whose end frees a tile's space."""
         if dead not in self._last_users:
-            users: dict[Step, None] = {}
+            users: dict[TimedStep, None] = {}
             for region in self._storages.pop(dead).regions.values():
                 if region.write:
                     users[region.write[1]] = None
@@ -53,7 +53,7 @@ class _Hazards:
             ]
         return self._last_users[dead]
 
-    def waits(self, index: int, step: Step) -> Waits:
+    def waits(self, index: int, step: TimedStep) -> Waits:
         """Record the next step of the program and return what it must wait for."""
         waits: Waits = {}
         for access in step.instruction.reads:
@@ -89,10 +89,10 @@ class _EngineState:
     """Keeps reordering from disturbing an engine's accumulator or adding table switches."""
 
     def __init__(self) -> None:
-        self._accumulating: dict[str, Step] = {}
-        self._table_users: list[Step] = []  # since the last switch
+        self._accumulating: dict[str, TimedStep] = {}
+        self._table_users: list[TimedStep] = []  # since the last switch
 
-    def waits(self, step: Step) -> list[Step]:
+    def waits(self, step: TimedStep) -> list[TimedStep]:
         instruction, cost, earlier = step.instruction, step.cost, []
         if instruction.detail.get("reduce_cmd", "idle") != "idle" or len(instruction.writes) > 1:
             if previous := self._accumulating.get(cost.sequencer):
@@ -108,11 +108,13 @@ class _EngineState:
         return earlier
 
 
-def link_core(steps: list[Step], ranges: LiveRanges, chip: Chip) -> list[tuple[Step, Waits]]:
+def link_core(
+    steps: list[TimedStep], ranges: LiveRanges, chip: Chip
+) -> list[tuple[TimedStep, Waits]]:
     """Link one core's steps. Return those that meet the other core, with what they wait for."""
     hazards, state = _Hazards(steps, ranges, chip), _EngineState()
     meetings = []
-    loop_head: Step | None = None
+    loop_head: TimedStep | None = None
     iteration_start = 0
     for index, step in enumerate(steps):
         waits = hazards.waits(index, step)
@@ -130,7 +132,7 @@ def link_core(steps: list[Step], ranges: LiveRanges, chip: Chip) -> list[tuple[S
     return meetings
 
 
-def link_cores(ours: list[tuple[Step, Waits]], theirs: list[tuple[Step, Waits]]) -> None:
+def link_cores(ours: list[tuple[TimedStep, Waits]], theirs: list[tuple[TimedStep, Waits]]) -> None:
     """Hold each barrier or exchange until the other core has reached its own."""
     for (our_step, our_waits), (their_step, their_waits) in zip(ours, theirs, strict=False):
         for earlier in their_waits:

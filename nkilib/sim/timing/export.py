@@ -14,15 +14,15 @@ _COLOURS = dict(zip(ENGINES, ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#d55e
 _LEFT, _PLOT_WIDTH, _RIGHT, _TOP, _ROW_HEIGHT, _BAR_HEIGHT = 110, 1000, 60, 36, 26, 20
 
 
-def _lanes(spans: list[Span]) -> list[int]:
-    """Number sorted spans so that those of one lane never overlap, as Perfetto requires."""
+def _threads(spans: list[Span]) -> list[int]:
+    """Number sorted spans so that those of one thread never overlap, as Perfetto requires."""
     free_ns: list[float] = []
-    lanes = []
+    threads = []
     for span in spans:
-        lane = next((n for n, free in enumerate(free_ns) if free <= span.start_ns), len(free_ns))
-        free_ns[lane : lane + 1] = [span.end_ns]
-        lanes.append(lane)
-    return lanes
+        thread = next((n for n, free in enumerate(free_ns) if free <= span.start_ns), len(free_ns))
+        free_ns[thread : thread + 1] = [span.end_ns]
+        threads.append(thread)
+    return threads
 
 
 def perfetto_trace(profile: Profile) -> dict[str, Any]:
@@ -35,11 +35,11 @@ def perfetto_trace(profile: Profile) -> dict[str, Any]:
     for core in range(profile.cores):
         name("process_name", f"core {core}", pid=core + 1)
     for (core, engine), spans in profile.timeline.items():
-        lanes = _lanes(spans)
+        threads = _threads(spans)
         first_thread = 1000 * (core + 1) + 100 * _TRACKS.index(engine)
-        for lane in sorted(set(lanes)):
-            name("thread_name", engine, pid=core + 1, tid=first_thread + lane)
-        for span, lane in zip(spans, lanes, strict=True):
+        for thread in sorted(set(threads)):
+            name("thread_name", engine, pid=core + 1, tid=first_thread + thread)
+        for span, thread in zip(spans, threads, strict=True):
             start_ns, end_ns = round(span.start_ns), round(span.end_ns)
             events.append(
                 {
@@ -47,7 +47,7 @@ def perfetto_trace(profile: Profile) -> dict[str, Any]:
                     "name": span.step.instruction.name,
                     "cat": engine,
                     "pid": core + 1,
-                    "tid": first_thread + lane,
+                    "tid": first_thread + thread,
                     "ts": start_ns / 1000,
                     "dur": (end_ns - start_ns) / 1000,
                     "args": {"source": location(span.step.instruction.source)},

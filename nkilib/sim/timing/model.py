@@ -15,7 +15,7 @@ from nkilib.sim.timing.costs import control_cost, gpsimd_cost, lane_cost, tensor
 from nkilib.sim.timing.dependencies import link_core, link_cores
 from nkilib.sim.timing.dma import dma_cost
 from nkilib.sim.timing.schedule import Scheduler
-from nkilib.sim.timing.steps import Cost, Span, Step
+from nkilib.sim.timing.steps import Cost, Span, TimedStep
 from nkilib.sim.trace import Instruction, Trace
 
 ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma")
@@ -66,12 +66,12 @@ def _cost(instruction: Instruction, chip: Chip) -> Cost:
     return lane_cost(instruction, chip)
 
 
-def _steps(program: list[Instruction], core: int, chip: Chip) -> list[Step]:
+def _steps(program: list[Instruction], core: int, chip: Chip) -> list[TimedStep]:
     steps = []
     positions: Counter[str] = Counter()
     for instruction in program:
         cost = _cost(instruction, chip)
-        steps.append(Step(instruction, core, cost, positions[cost.sequencer]))
+        steps.append(TimedStep(instruction, core, cost, positions[cost.sequencer]))
         positions[cost.sequencer] += 1
     return steps
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
-from nkilib.sim.timing.steps import Step
+from nkilib.sim.timing.steps import TimedStep
 from nkilib.sim.trace import Access
 
 _FEW = 8  # regions that are quicker to try one by one than to look up
@@ -42,8 +42,8 @@ class Region:
         self.start, self.stop = start, stop  # bytes
         self.dims = dims
         self.overlapping = [self]
-        self.write: tuple[int, Step] | None = None  # the latest, with its program index
-        self.reads: list[tuple[int, Step]] = []  # since that write
+        self.write: tuple[int, TimedStep] | None = None  # the latest, with its program index
+        self.reads: list[tuple[int, TimedStep]] = []  # since that write
 
     def overlaps(self, other: "Region") -> bool:
         """False only if no byte is shared. Slices that interleave at some stride are disjoint."""
@@ -105,7 +105,7 @@ def _phase(period: int) -> Callable[[Region], int]:
     return lambda region: region.start % period
 
 
-class Storage:
+class RegionIndex:
     """The regions seen so far in one buffer, or in all the placed tiles of one memory."""
 
     __slots__ = ("_families", "regions")

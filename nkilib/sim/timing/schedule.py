@@ -10,7 +10,7 @@ from nkilib.sim.liveness import LiveRanges
 from nkilib.sim.timing.banks import BankPool
 from nkilib.sim.timing.chips import Chip
 from nkilib.sim.timing.dma import DMA_ENGINES
-from nkilib.sim.timing.steps import SEQUENCERS, Span, Step, Transfer
+from nkilib.sim.timing.steps import SEQUENCERS, Span, TimedStep, Transfer
 
 # Queues and cores take turns descriptor by descriptor; turns this long come close at less cost.
 _DMA_TURN_NS = 1000.0
@@ -43,7 +43,7 @@ class _Throttle:
 
 
 class _Core:
-    def __init__(self, steps: list[Step], ranges: LiveRanges, chip: Chip) -> None:
+    def __init__(self, steps: list[TimedStep], ranges: LiveRanges, chip: Chip) -> None:
         self.banks = BankPool(steps, ranges)
         self.sequencers = {name: _Sequencer(self) for name in SEQUENCERS}
         for step in steps:
@@ -60,7 +60,7 @@ class _Sequencer:
 
     def __init__(self, core: _Core) -> None:
         self.core = core
-        self.program: list[Step] = []
+        self.program: list[TimedStep] = []
         self.oldest = 0  # position of the first step not yet started
         self.admitted = 0  # steps before this position are in the window or past it
         self.due: list[tuple[float, int]] = []  # heap of (ready time, position)
@@ -74,7 +74,7 @@ class _DmaQueue:
 
     def __init__(self, core: _Core) -> None:
         self.core = core
-        self.pending: deque[tuple[Step, Transfer]] = deque()
+        self.pending: deque[tuple[TimedStep, Transfer]] = deque()
         self.turns_taken = 0  # by the first of them
         self.wake_ns = inf
 
@@ -85,7 +85,9 @@ _Agent = _Sequencer | _DmaQueue | BankPool
 class Scheduler:
     """A discrete-event simulation. `run` fills in every step's times."""
 
-    def __init__(self, cores: list[list[Step]], lifetimes: list[LiveRanges], chip: Chip) -> None:
+    def __init__(
+        self, cores: list[list[TimedStep]], lifetimes: list[LiveRanges], chip: Chip
+    ) -> None:
         self._chip = chip
         self._cores = [_Core(*core, chip) for core in zip(cores, lifetimes, strict=True)]
         self._events: list[tuple[float, int, _Agent]] = []
@@ -118,7 +120,7 @@ class Scheduler:
             agent.wake_ns = time
             heappush(self._events, (time, next(self._tickets), agent))
 
-    def _offer(self, sequencer: _Sequencer, step: Step) -> None:
+    def _offer(self, sequencer: _Sequencer, step: TimedStep) -> None:
         """Queue a step that is in the window and whose dependencies all have their times."""
         banks = sequencer.core.banks
         if step in banks.tiles_of and banks.withholds(step):
@@ -161,7 +163,7 @@ class Scheduler:
         elif due:
             self._wake(sequencer, max(due[0][0], sequencer.free_ns))
 
-    def _start(self, sequencer: _Sequencer, step: Step, start: float) -> None:
+    def _start(self, sequencer: _Sequencer, step: TimedStep, start: float) -> None:
         core, cost = sequencer.core, step.cost
         if cost.table and cost.table != core.table:
             # A table needs no data, so it loads while the engine would otherwise wait.
@@ -225,7 +227,7 @@ class Scheduler:
             self._wake(queue, max(start, queue.pending[0][0].end_ns + chip.dma_lead_ns))
         self._finish(step, max(end + transfer.tail_ns, step.start_ns + chip.dma_latency_ns))
 
-    def _finish(self, step: Step, done_ns: float) -> None:
+    def _finish(self, step: TimedStep, done_ns: float) -> None:
         """Tell the steps that wait for this one when they can go."""
         step.done_ns = done_ns
         cost, core = step.cost, self._cores[step.core]

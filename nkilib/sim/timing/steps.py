@@ -35,7 +35,7 @@ class Cost:
     transfer: Transfer | None = None
 
 
-class Step:
+class TimedStep:
     """One instruction on the timeline. Times are nanoseconds from the start of the launch."""
 
     __slots__ = (
@@ -59,17 +59,17 @@ class Step:
         self.core = core
         self.cost = cost
         self.position = position  # in its sequencer's program
-        self.readers: list[Step] = []  # later steps that read what this one writes
-        self.followers: list[Step] = []  # later steps that must wait for any other reason
+        self.readers: list[TimedStep] = []  # later steps that read what this one writes
+        self.followers: list[TimedStep] = []  # later steps that must wait for any other reason
         self.unmet = 0  # dependencies whose time is still unknown
         self.ready_ns = 0.0  # when the last dependency was met
-        self.blocker: Step | None = None  # that dependency
+        self.blocker: TimedStep | None = None  # that dependency
         self.stall: str | None = None  # the port or unit it then waited for
         self.start_ns = -1.0
         self.end_ns = -1.0  # on the engine; for a DMA, the end of descriptor generation
         self.done_ns = -1.0  # when other engines can use the result
 
-    def wait_for(self, earlier: "Step", *, reads_result: bool = False) -> None:
+    def wait_for(self, earlier: "TimedStep", *, reads_result: bool = False) -> None:
         """Record that this step cannot start before `earlier` is done."""
         (earlier.readers if reads_result else earlier.followers).append(self)
         self.unmet += 1
@@ -79,7 +79,7 @@ class Step:
 class Span:
     """A stretch of time for which a step kept an engine busy."""
 
-    step: Step
+    step: TimedStep
     engine: str  # a sequencer, or "dma" for data in flight
     start_ns: float
     end_ns: float

@@ -7,7 +7,7 @@ from itertools import pairwise
 from nkilib.errors import ConfigError
 from nkilib.sim.timing.accuracy import error_range
 from nkilib.sim.timing.model import ENGINES, Profile, exclusive_ns
-from nkilib.sim.timing.steps import SEQUENCERS, Step
+from nkilib.sim.timing.steps import SEQUENCERS, TimedStep
 
 _CHAIN_LENGTH = 3
 
@@ -42,12 +42,12 @@ def location(source: tuple[str, int]) -> str:
     return f"{os.path.basename(source[0])}:{source[1]}"
 
 
-def _describe(step: Step) -> str:
+def _describe(step: TimedStep) -> str:
     instruction = step.instruction
     return f"{instruction.engine} {instruction.name} at {location(instruction.source)}"
 
 
-def _relation(step: Step, blocker: Step) -> str:
+def _relation(step: TimedStep, blocker: TimedStep) -> str:
     ours, theirs = step.instruction, blocker.instruction
     if blocker.core != step.core:
         return "the other core's"
@@ -67,14 +67,14 @@ class _Causes:
     """Finds what kept each step from starting sooner."""
 
     def __init__(self, profile: Profile) -> None:
-        self._before: dict[Step, Step] = {}
+        self._before: dict[TimedStep, TimedStep] = {}
         for (_, engine), spans in profile.timeline.items():
             if engine != "dma":
                 for earlier, later in pairwise(spans):
                     if later.step is not earlier.step:
                         self._before[later.step] = earlier.step
 
-    def of(self, step: Step) -> tuple[str, Step | None]:
+    def of(self, step: TimedStep) -> tuple[str, TimedStep | None]:
         if step.stall:
             return f"the {step.stall}", None
         if step.blocker and step.ready_ns >= step.start_ns:
@@ -83,7 +83,7 @@ class _Causes:
             return f"its turn after {_describe(before)}", before
         return "the launch", None
 
-    def upstream(self, step: Step) -> tuple[str, ...]:
+    def upstream(self, step: TimedStep) -> tuple[str, ...]:
         chain: list[str] = []
         culprit = self.of(step)[1]
         for _ in range(256):
@@ -105,7 +105,7 @@ def costliest_lines(profile: Profile) -> list[LineCost]:
     lines = []
     for engine in ENGINES:
         busy_ns: dict[tuple[tuple[str, int], str], float] = {}
-        steps: dict[tuple[tuple[str, int], str], set[Step]] = {}
+        steps: dict[tuple[tuple[str, int], str], set[TimedStep]] = {}
         for span, ns in exclusive_ns(profile.timeline[_busier_core(profile, engine), engine]):
             key = (span.step.instruction.source, span.step.instruction.name)
             busy_ns[key] = busy_ns.get(key, 0.0) + ns
@@ -119,7 +119,7 @@ def waits(profile: Profile, engine: str = "tensor") -> list[Wait]:
     if engine not in SEQUENCERS:
         raise ConfigError(f"engine is {engine!r}; use one of {', '.join(SEQUENCERS)}")
     causes = _Causes(profile)
-    gaps: dict[tuple[tuple[str, int], str, str], list[tuple[float, float, Step]]] = {}
+    gaps: dict[tuple[tuple[str, int], str, str], list[tuple[float, float, TimedStep]]] = {}
     idle_from = profile.chip.launch_ns
     for span in profile.timeline[_busier_core(profile, engine), engine]:
         if span.start_ns > idle_from:
