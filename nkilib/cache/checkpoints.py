@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from nkilib.cache.addressing import Ring, blocks_for
 from nkilib.cache.prefix import PrefixCache
 from nkilib.cache.sequence import Sequence
-from nkilib.cache.snapshots import Snapshot
+from nkilib.cache.snapshots import Reason, Snapshot
 from nkilib.cache.storage import CacheStorage
 
 
@@ -29,14 +29,13 @@ class Checkpoints:
 
     def choose(self, sequence: Sequence) -> None:
         """Pick the checkpoints of a prompt that has just been given its hit."""
-        size, prompt = self._block_size, len(sequence.token_ids)
-        branch = self._prefixes.branch_point(sequence)
-        self._prefixes.remember(sequence)
+        size, prompt, branch = self._block_size, len(sequence.token_ids), sequence.shared_length
         repeated = (prompt - 1) // size * size
         continued = prompt if self._storage.states else prompt // size * size
+        reasons = dict.fromkeys([repeated, continued], Reason.PROMPT_END) | {branch: Reason.SHARED}
         sequence.pending = {
-            length: Snapshot(length, (prompt, sequence.key(prompt, size)), length == branch)
-            for length in sorted({branch, repeated, continued})
+            length: Snapshot(length, (prompt, sequence.key(prompt, size)), reasons[length])
+            for length in sorted(reasons)
             if length > sequence.length
         }
 
@@ -98,17 +97,15 @@ class Checkpoints:
             )
             if not self._merge(sequence, snapshot) and is_whole:
                 self._save(sequence, snapshot)
-            if snapshot.is_shared:
-                sequence.shared_length = length
 
     def retiring(self, sequence: Sequence) -> None:
         """Take a snapshot of the end of a sequence, for a next turn that repeats all of it."""
-        self._prefixes.remember(sequence)
         for ring in self._storage.rings:
             sequence.raise_floor(ring, ring.first_kept(sequence.longest))
         if length := self._last_resumable(sequence):
             end = sequence.shareable
-            snapshot = Snapshot(length, (end, sequence.key(end, self._block_size)))
+            source = (end, sequence.key(end, self._block_size))
+            snapshot = Snapshot(length, source, Reason.SEQUENCE_END)
             if not self._merge(sequence, snapshot):
                 self._save(sequence, snapshot)
 
@@ -130,8 +127,7 @@ class Checkpoints:
         """Whether a stored snapshot already does this one's job."""
         stored = self._store.find(snapshot.length, sequence.key(snapshot.length, self._block_size))
         if stored:
-            stored.is_shared |= snapshot.is_shared
-            self._store.touch(stored)
+            self._store.keep(stored, snapshot.reason)
         return stored is not None
 
     def _save(self, sequence: Sequence, snapshot: Snapshot) -> None:

@@ -95,6 +95,7 @@ class Manager:
             sequence.token_ids = token_ids
         if self.prefixes and not sequence.is_spoilt:
             self.prefixes.publish(sequence, 0)  # again, in case an equal block has been evicted
+            self.prefixes.remember(sequence)
             if self.checkpoints:
                 self.checkpoints.retiring(sequence)
         self.storage.release(sequence.slot, 0)

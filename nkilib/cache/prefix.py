@@ -45,7 +45,8 @@ class PrefixCache:
     def publish(self, sequence: Sequence, first_block: int) -> None:
         """Offer a sequence's full blocks, from `first_block` on. This may wait for the device."""
         sequence.read_flags()
-        shared, sequence.shared_length = min(sequence.shared_length, sequence.shareable), 0
+        shared = sequence.shared_length if sequence.shared_length <= sequence.shareable else 0
+        sequence.shared_length -= shared
         full = sequence.shareable // self.block_size
         if pages := self._pages:
             duplicates = []
@@ -57,7 +58,7 @@ class PrefixCache:
                     duplicates.append(_Duplicate(block, other, key))
             if duplicates:
                 self._choose_among(duplicates, pages.pool)
-            if shared:  # a protected snapshot is useless without the blocks before it
+            if shared:  # a second prompt has wanted these, though it came too early or too late
                 pages.pool.protect(self._matching_blocks(sequence, shared))
         sequence.published = full
 
@@ -87,8 +88,11 @@ class PrefixCache:
             self.snapshots.note_hit(snapshot, sequence)
             snapshot.load(self._storage, sequence)
         sequence.length, sequence.published = length, length // size
+        if (branch := self._branch_point(sequence)) > length:
+            sequence.shared_length = branch
+        self.remember(sequence)
 
-    def branch_point(self, sequence: Sequence) -> int:
+    def _branch_point(self, sequence: Sequence) -> int:
         """The end of the last whole block that a new prompt shares with a recent sequence."""
         columns = range((len(sequence.token_ids) - 1) // self.block_size)
         keys = (self._key(sequence, column) for column in columns)
@@ -136,11 +140,7 @@ class PrefixCache:
     def _best_snapshot(
         self, sequence: Sequence, blocks: list[int], limit: int
     ) -> tuple[int, Snapshot | None]:
-        matches = self.snapshots.matches(sequence, limit)
-        for _, snapshot in matches:
-            if snapshot.is_shared:  # a system prompt is in use even if the hit is further on
-                self.snapshots.touch(snapshot)
-        for length, snapshot in matches:
+        for length, snapshot in self.snapshots.matches(sequence, limit):
             if self._has_blocks(blocks, length) and self.snapshots.check(snapshot):
                 return length, snapshot
         return 0, None

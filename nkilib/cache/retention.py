@@ -1,4 +1,4 @@
-"""What to evict first, for cached blocks and for snapshots alike."""
+"""Which cached block to evict first."""
 
 from collections import OrderedDict
 from collections.abc import Iterator

@@ -56,7 +56,7 @@ class Sequence:
     ahead: dict[int, int] = field(default_factory=dict)  # layer: its length, if `update` added more
     trusted: int = sys.maxsize  # tokens before the first that was non-finite or skipped a layer
     unread: list[UnreadFlags] = field(default_factory=list)  # may lower `trusted`, once read
-    shared_length: int = 0  # leading tokens to protect when it is next published
+    shared_length: int = 0  # leading tokens that a recent sequence had too, but that did not hit
     published: int = 0  # leading blocks that have been offered to the prefix cache
     pending: dict[int, "Snapshot"] = field(default_factory=dict)  # by length, ascending
     # Per ring, the position before which blocks are lost, though `length` alone would not say so.
@@ -135,6 +135,7 @@ class Sequence:
     def forget_from(self, length: int, block_size: int) -> None:
         """Other tokens may follow a rewind, so the ids past it no longer count."""
         self.pending = {}
+        self.shared_length = min(self.shared_length, length)
         self.published = min(self.published, length // block_size)
         del self._chain[length // block_size :]
         self.token_ids = self.token_ids[:length]

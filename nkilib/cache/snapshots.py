@@ -1,14 +1,25 @@
 """Snapshots: copies of what a prefix hit needs and cannot share, which is windows and states."""
 
+from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import chain
 from typing import Any
 
 from nkilib._host.arrays import copied
 from nkilib.cache.addressing import Ring
 from nkilib.cache.finite import UnreadFlags, finite_in_all, finite_rows
-from nkilib.cache.retention import SegmentedLru, protected_share
 from nkilib.cache.sequence import Sequence
 from nkilib.cache.storage import CacheStorage
+
+
+class Reason(Enum):
+    """Why a snapshot is kept."""
+
+    SHARED = auto()  # prompts have parted or been repeated there
+    PROMPT_END = auto()
+    SEQUENCE_END = auto()
 
 
 @dataclass(eq=False)
@@ -17,7 +28,7 @@ class Snapshot:
 
     length: int
     source: tuple[int, bytes]  # the length and key of all that its sequence was known to hold
-    is_shared: bool = False  # prompts have parted or been repeated here
+    reason: Reason  # for which it was taken
     keys: dict[int, bytes] = field(default_factory=dict)  # each length at which it can resume
     parts: dict[int, list[Any]] = field(default_factory=dict)  # layer: K and V blocks, or slabs
     firsts: dict[int, int] = field(default_factory=dict)  # layer: its blocks' first position
@@ -61,52 +72,66 @@ class Snapshot:
 
 
 class SnapshotStore:
-    """At most `capacity` snapshots. Those at which prompts part or repeat are protected."""
+    """For each reason, the `capacity` most recently used snapshots. One copy may serve several.
+
+    The reasons do not compete: one-off requests cannot evict a system prompt, nor can prefixes that
+    were once shared crowd out the chats.
+    """
 
     def __init__(self, storage: CacheStorage, capacity: int, block_size: int) -> None:
         self._storage = storage
-        self.capacity = capacity
+        self._capacity = capacity
         self._block_size = block_size
-        self._snapshots: SegmentedLru[Snapshot] = SegmentedLru()
+        self._kept: dict[Reason, OrderedDict[Snapshot, None]] = {r: OrderedDict() for r in Reason}
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        """Each once, the shared ones first."""
+        return iter(dict.fromkeys(chain(*self._kept.values())))
 
     @property
     def nbytes(self) -> int:
-        return sum(snapshot.nbytes for snapshot in self._snapshots)
+        return sum(snapshot.nbytes for snapshot in self)
 
     def matches(self, sequence: Sequence, limit: int) -> list[tuple[int, Snapshot]]:
-        """Each length up to `limit` at which a snapshot fits the sequence, longest first."""
+        """Each length up to `limit` at which a snapshot fits a new prompt, longest first."""
         found = [
             (length, snapshot)
-            for snapshot in self._snapshots
+            for snapshot in self
             for length, key in snapshot.keys.items()
             if length <= limit and key == sequence.key(length, self._block_size)
         ]
-        return sorted(found, key=lambda match: (match[0], match[1].is_shared), reverse=True)
+        found.sort(key=lambda match: -match[0])
+        for _, snapshot in found:
+            if snapshot in self._kept[Reason.SHARED]:  # in use, even if the hit is further on
+                self.keep(snapshot, Reason.SHARED)
+        return found
 
     def check(self, snapshot: Snapshot) -> bool:
         """Whether it is finite. It is read the first time that it is wanted, and dropped if not."""
         snapshot.is_checked = snapshot.is_checked or snapshot.is_finite(self._storage)
         if not snapshot.is_checked:
-            self._snapshots.discard(snapshot)
+            for kept in self._kept.values():
+                kept.pop(snapshot, None)
         return snapshot.is_checked
 
     def find(self, length: int, key: bytes) -> Snapshot | None:
         """A snapshot that fits. Steps call this, so on a device it is left unchecked."""
-        fitting = (each for each in self._snapshots if each.keys.get(length) == key)
+        fitting = (each for each in self if each.keys.get(length) == key)
         return next(filter(self.check, fitting) if self._storage.place.is_host else fitting, None)
 
     def add(self, snapshot: Snapshot) -> None:
-        for other in self._snapshots:
-            if not other.is_shared and other.keys.items() <= snapshot.keys.items():
-                self._snapshots.discard(other)
-        self.touch(snapshot)
-        while len(self._snapshots) > self.capacity:
-            self._snapshots.evict()
+        kept = self._kept[snapshot.reason]
+        for other in [each for each in kept if each.keys.items() <= snapshot.keys.items()]:
+            del kept[other]
+        self.keep(snapshot, snapshot.reason)
 
-    def touch(self, snapshot: Snapshot) -> None:
-        self._snapshots.touch(snapshot, snapshot.is_shared)
-        for stale in self._snapshots.limit_protected(protected_share(self.capacity)):
-            stale.is_shared = False
+    def keep(self, snapshot: Snapshot, reason: Reason) -> None:
+        """Make it the most recently used of those that are kept for this reason."""
+        kept = self._kept[reason]
+        if snapshot not in kept and len(kept) == self._capacity:
+            kept.popitem(last=False)
+        kept[snapshot] = None
+        kept.move_to_end(snapshot)
 
     def note_hit(self, snapshot: Snapshot, sequence: Sequence) -> None:
         """A chat's next turn only continues its source, and will leave a later snapshot."""
@@ -114,6 +139,9 @@ class SnapshotStore:
         continues = (
             length < len(sequence.token_ids) and sequence.key(length, self._block_size) == key
         )
-        snapshot.is_shared |= snapshot.was_hit or not continues
+        for reason, kept in self._kept.items():
+            if snapshot in kept:
+                self.keep(snapshot, reason)
+        if snapshot.was_hit or not continues:
+            self.keep(snapshot, Reason.SHARED)
         snapshot.was_hit = True
-        self.touch(snapshot)

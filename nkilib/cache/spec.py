@@ -30,7 +30,7 @@ class PagedParams:
     block_size: int = 32  # tokens; the kernels take 16, 32, 64 or a multiple of 128
     num_blocks: int = 0  # of full-attention rows; 0 is enough to fill every slot
     prefix_caching: bool = True
-    max_snapshots: int = 8  # copies of one slot's windows and states that are kept for hits
+    max_snapshots: int = 8  # copies of a slot's windows and states, for each kind of checkpoint
 
 
 @dataclass(frozen=True)

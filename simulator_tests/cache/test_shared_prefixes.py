@@ -123,7 +123,19 @@ def test_a_prefix_in_use_outlives_one_off_requests_in_bounded_memory(specs, max_
         request(cache, fresh(21), answer=fresh(15))
     assert request(cache, SYSTEM + fresh(18)) == 20
     after = cache.memory()
-    assert after.pop("snapshots", 0) <= max_snapshots * 3 * 4 * (2 * 2 * 4 * 4) and after == before
+    window = 3 * 4 * (2 * 2 * 4 * 4)
+    assert after.pop("snapshots", 0) <= (1 + 2 * max_snapshots) * window and after == before
+
+
+@pytest.mark.parametrize("specs", [[FULL], [SLIDING, FULL]])
+@pytest.mark.parametrize("chunk", [3, 100])
+def test_a_prefix_is_in_use_even_if_its_second_request_missed(specs, chunk):
+    cache, hits = server(*specs, num_blocks=16), []
+    for _ in range(3):
+        hits.append(request(cache, SYSTEM + fresh(18), chunk=chunk))
+        for _ in range(10):
+            request(cache, fresh(21), answer=fresh(15))
+    assert hits == [0, 0, 20]
 
 
 @pytest.mark.parametrize("specs", [[FULL], [SLIDING, FULL]])
@@ -137,13 +149,17 @@ def test_prefixes_that_fell_out_of_use_leave_room_for_a_chat(specs):
         chat += fresh(9)
 
 
-def test_interleaved_chats_keep_their_hits_and_the_system_prompt():
-    cache = server(SLIDING, FULL, num_blocks=200)
-    chats = [SYSTEM + fresh(15) for _ in range(2)]
-    for turn, chat in itertools.product(range(10), chats):
-        cached = request(cache, chat, answer=fresh(13))
-        assert not turn or cached == (len(chat) - 9) // 4 * 4
-        chat += fresh(9)
+@pytest.mark.parametrize("keeps_answers", [False, True])
+def test_interleaved_chats_keep_their_hits_whatever_was_shared_before(keeps_answers):
+    cache = server(SLIDING, FULL, num_blocks=400)
+    for prompt in (fresh(21) for _ in range(9)):
+        assert [request(cache, prompt, answer=fresh(13)) for _ in range(2)] == [0, 20]
+    chats = [SYSTEM + fresh(15) for _ in range(4)]  # half of max_snapshots
+    for turn, chat in itertools.product(range(6), chats):
+        answer = fresh(16)
+        cached = request(cache, chat, answer)
+        assert not turn or cached == (len(chat) - 8) // 4 * 4
+        chat += answer * keeps_answers + fresh(8)
     assert request(cache, SYSTEM + fresh(1)) == 20
 
 
