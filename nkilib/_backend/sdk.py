@@ -264,12 +264,13 @@ def _run_child(python: str, work: Path, variables: dict[str, str], *words: str) 
 
 
 def _read_arguments() -> dict[str, Any]:
-    import ml_dtypes
     import numpy as np
+
+    from nkilib._host.dtypes import numpy_dtype
 
     arguments, packed = pickle.loads(Path("arguments.pickle").read_bytes())
     for name, (data, dtype, shape) in packed.items():
-        array = np.frombuffer(bytearray(data), getattr(ml_dtypes, dtype, dtype))
+        array = np.frombuffer(bytearray(data), numpy_dtype(dtype))
         arguments[name] = array.reshape(shape)
     return arguments
 

@@ -8,17 +8,19 @@ from nkilib._host.dtypes import dtype_name, short_name
 from nkilib._host.window import visible_count
 from nkilib.errors import ConfigError
 from nkilib.integrations._model_config import read_config
+from nkilib.kernels.spec.support import MAX_POSITIONS
 from nkilib.launch import Launcher, resolve
 from nkilib.layers.weights import heads_per_rank
 from nkilib.targets import TARGET_VARIABLE
 from nkilib.workload import CACHE_DTYPES, UNSHARDED, Workload
+from nkilib.workload.inputs import SPARE_BLOCKS
 
 _INPUT_LIMIT_BYTES = 2**31  # as bf16; the float64 reference needs several times as much
 # Checked before anything is computed from the flags. The kernels state their own, lower limits.
 _LARGEST = {
     **dict.fromkeys(("tokens", "hidden", "q_heads", "kv_heads", "d_head", "window"), 2**31 - 1),
     "batch": 2**16,
-    "block_size": 2**20,
+    "block_size": MAX_POSITIONS,
 }
 _MODEL_FIELDS = ("hidden", "d_head", "qkv_bias", "op_bias", "sink")  # the same on every rank
 
@@ -115,19 +117,23 @@ def workload_from(args: argparse.Namespace, base: Workload | None = None) -> Wor
         if given.get(name, 0) > most:
             raise ConfigError(f"--{name.replace('_', '-')} is {given[name]}; the limit is {most}")
     w = replace(base or args.base_workload, **given)
-    keys = visible_count(max(w.priors), w.window)
-    elements = w.hidden * w.qkv_columns + w.batch * (
-        w.tokens * (w.hidden + w.qkv_columns)
-        + (keys + w.block_size) * w.kv_heads * w.d_head
-        + w.width
-    )
-    if elements * 2 > _INPUT_LIMIT_BYTES:
+    if (size := _input_bytes(w)) > _INPUT_LIMIT_BYTES:
         raise ConfigError(
-            f"this shape has about {elements * 2 / 1e9:.1f} GB of tensors, and the command takes "
+            f"this shape has about {size / 1e9:.1f} GB of tensors, and the command takes "
             f"up to {_INPUT_LIMIT_BYTES / 1e9:.1f} GB; lower --tokens, --batch, --prior, "
             "--hidden, the heads or --block-size"
         )
     return w
+
+
+def _input_bytes(w: Workload) -> int:
+    """Roughly. Each sequence may waste a block of both caches, which also have spare ones."""
+    elements = w.hidden * w.qkv_columns + w.batch * (
+        w.tokens * (w.hidden + w.qkv_columns) + w.width
+    )
+    cached = w.batch * visible_count(max(w.priors), w.window)
+    slots = cached + (w.batch + SPARE_BLOCKS) * w.block_size
+    return 2 * elements + 2 * slots * w.kv_heads * w.d_head * CACHE_DTYPES[w.cache_dtype].itemsize
 
 
 def describe_chip(launcher: Launcher) -> str:

@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nkilib.cli import options
@@ -75,20 +74,25 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plan(chip: Launcher, workload: Workload, chunks: int) -> list[_Call]:
-    """Trace without arithmetic, so that a refusal comes before the inputs and the reference."""
+    """Trace without arithmetic, so that a refusal comes before the inputs and the reference.
+
+    The last chunk is the longest and sees the most keys, so it goes first and speaks for every
+    other prefill. Each decode call is traced, since a refusal decides how its batch is split.
+    """
+
+    def dry_run(chunk: Workload, is_last: bool, kernel: Any, rows: slice) -> None:
+        if is_last or chunk.tokens <= MAX_DECODE_TOKENS:
+            arguments = placeholder_arguments(some_sequences(chunk, rows))
+            trace_kernel(kernel[chip.cores], (), arguments, target=chip.target, compute=False)
+
     calls = []
-    edges = [workload.tokens * index // chunks for index in range(chunks + 1)]
-    for number, (start, stop) in enumerate(pairwise(edges), 1):
+    for number in range(chunks, 0, -1):
+        start, stop = (workload.tokens * edge // chunks for edge in (number - 1, number))
         priors = tuple(prior + start for prior in workload.priors)
         chunk = replace(workload, tokens=stop - start, prior=priors)
-        for kernel, rows, _ in layer_calls(chunk, partial(_dry_run, chip, chunk)):
+        for kernel, rows, _ in layer_calls(chunk, partial(dry_run, chunk, number == chunks)):
             calls.append(_Call(number, kernel, some_sequences(chunk, rows), rows, start))
-    return calls
-
-
-def _dry_run(chip: Launcher, chunk: Workload, kernel: Any, rows: slice) -> None:
-    arguments = placeholder_arguments(some_sequences(chunk, rows))
-    trace_kernel(kernel[chip.cores], (), arguments, target=chip.target, compute=False)
+    return sorted(calls, key=lambda call: call.chunk)
 
 
 def _run_layer(chip: Launcher, workload: Workload, calls: list[_Call]) -> Iterator[Verdict]:

@@ -20,7 +20,7 @@ _QKV_BIAS_DEVIATION = 0.05  # enough to show when dropped, too little to hide wr
 _OP_BIAS_DEVIATION = 0.02
 _SINK_RANGE = (-3.0, 0.0)  # added to log(keys seen): 3% to 40% of a full window's weight
 _K_SCALE, _V_SCALE = 0.05, 0.03  # unequal, not powers of two, and far from clamping
-_SPARE_BLOCKS = 2
+SPARE_BLOCKS = 2
 
 # Makes a bf16 array from its shape and standard deviation.
 _Fill = Callable[[tuple[int, ...], float], np.ndarray]
@@ -100,10 +100,10 @@ def _block_tables(w: Workload, rng: np.random.Generator) -> tuple[np.ndarray, in
     for row, prior in enumerate(w.priors):
         first, last = w.visible_prior(row).start, prior + w.tokens - 1
         live[row, first // w.block_size : last // w.block_size + 1] = row not in w.idle_rows
-    order = rng.permutation(int(live.sum()) + _SPARE_BLOCKS)
+    order = rng.permutation(int(live.sum()) + SPARE_BLOCKS)
     tables = np.full(live.shape, -1, np.int32)
     if w.stale_entries:
-        tables[:] = rng.choice(order[:_SPARE_BLOCKS], live.shape)
+        tables[:] = rng.choice(order[:SPARE_BLOCKS], live.shape)
         tables[list(w.idle_rows)] = -1
-    tables[live] = order[_SPARE_BLOCKS:]
+    tables[live] = order[SPARE_BLOCKS:]
     return tables, len(order)

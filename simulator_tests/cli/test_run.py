@@ -52,6 +52,21 @@ def test_a_refusal_comes_before_the_inputs_are_made(capsys, monkeypatch):
     assert "block_size is 48" in capsys.readouterr().err
 
 
+def test_a_refusal_of_the_last_chunk_does_not_wait_for_the_others(capsys, monkeypatch):
+    priors, trace_kernel = [], run.trace_kernel
+
+    def noting(kernel, args, kwargs, **options):
+        priors.append(kwargs["prior_tokens"].item())
+        assert priors == [50000]
+        return trace_kernel(kernel, args, kwargs, **options)
+
+    monkeypatch.setattr(run, "trace_kernel", noting)
+    assert main(["run", "--tokens", "100000", "--window", "0"]) == 1
+    printed = capsys.readouterr()
+    assert priors == [50000] and not printed.out
+    assert "5,000,000 instructions" in printed.err and printed.err.count("\n") == 1
+
+
 def test_a_flag_that_is_no_number_is_one_line(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", "--batch", "2e8"])
@@ -85,6 +100,7 @@ def test_a_wrong_result_fails_the_command(capsys, monkeypatch):
         (["--batch", str(2 * 10**8)], "--batch is 200000000; the limit"),
         (["--block-size", "8000000"], "--block-size is 8000000; the limit"),
         *(([flag, str(10**23)], f"{flag} is") for flag in ("--batch", "--window", "--q-heads")),
+        (["--block-size", "1048576", "--cache-dtype", "bfloat16", "--d-head", "256"], "3.2 GB"),
         (["--d-head", "7"], "d_head"),
     ],
 )
