@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from nkilib._backend.own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib.layers.buckets import Buckets, plan_calls
+from nkilib.layers.refusals import is_batch_too_large
 from nkilib.workload import Workload
 
 _Result = TypeVar("_Result")
@@ -18,7 +19,7 @@ def layer_calls(
     """Each call's kernel and sequences, and what `attempt` returns for them.
 
     Prefill is one call. Decode is split as a layer splits it, and further while the kernel
-    refuses it.
+    refuses its size.
     """
     planned = plan_calls([workload.tokens] * workload.batch, Buckets(), lambda _: True)[0]
     kernel = swa_fused_tkg if planned.is_decode else swa_fused_cte
@@ -27,8 +28,8 @@ def layer_calls(
         rows = slice(first, min(first + most, workload.batch))
         try:
             result = attempt(kernel, rows)
-        except AssertionError:  # kernels refuse with `assert`
-            if most == 1 or not planned.is_decode:
+        except AssertionError as assertion:
+            if most == 1 or not (planned.is_decode and is_batch_too_large(assertion)):
                 raise
             most = (most + 1) // 2
             continue

@@ -9,7 +9,9 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from nkilib import __version__
@@ -49,9 +51,23 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         message = " ".join(_describe(error).split())
         fallback = f"{type(error).__name__}; set {_TRACEBACK_VARIABLE}=1 to see where"
-        print(f"nkilib: error: {message or fallback}", file=sys.stderr)
+        if place := _place_of_bug(error):
+            message = f"a bug in nkilib, not in your input: {place} raised {fallback}. {message}"
+        print(f"nkilib: error: {message.strip() or fallback}", file=sys.stderr)
         return 1
     return status
+
+
+def _place_of_bug(error: Exception) -> str | None:
+    """The file and line of an assertion of ours, unless it is a kernel's refusal of a shape."""
+    if type(error) is not AssertionError:
+        return None
+    from nkilib.layers.refusals import is_refusal
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    if is_refusal(error) or not Path(frame.filename).is_relative_to(Path(__file__).parents[1]):
+        return None
+    return f"{Path(frame.filename).name}:{frame.lineno}"
 
 
 def _describe(error: Exception) -> str:

@@ -103,7 +103,13 @@ def _trace_layer(args: argparse.Namespace, launcher: Launcher) -> tuple[str, Any
 def _trace_users(args: argparse.Namespace, launcher: Launcher) -> tuple[str, Any]:
     call = _users_call(args)
     print(args.launch, flush=True)
-    return args.launch, trace_kernel(*call, target=launcher.target, compute=not args.timing_only)[1]
+    try:
+        _, trace = trace_kernel(*call, target=launcher.target, compute=not args.timing_only)
+    except AssertionError as assertion:
+        if not assertion.args:
+            raise
+        raise ConfigError(str(assertion)) from assertion  # here the user chose every argument
+    return args.launch, trace
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -15,6 +15,16 @@ _OF_THE_WEIGHTS = re.compile(
 _OF_THE_CACHE = re.compile(
     r"block_size is |(v_cache|block_tables|hidden_states|sliding_window) (has|is) .*\blimit\b"
 )
+_OF_THE_BATCH = re.compile(r"(hidden_states|block_tables) has (?!a hidden size).*\blimit\b")
+
+
+def is_refusal(assertion: AssertionError) -> bool:
+    return user_error(assertion, 0) is not None
+
+
+def is_batch_too_large(assertion: AssertionError) -> bool:
+    """Whether a call of fewer sequences might be taken."""
+    return _OF_THE_BATCH.match(str(assertion)) is not None
 
 
 def user_error(assertion: AssertionError, layer: int) -> SpecError | None:

@@ -1,11 +1,14 @@
 """`nkilib run`, at a small shape."""
 
+import argparse
 import re
 
 import pytest
 
-from nkilib.cli import run
+from nkilib.cli import options, run
 from nkilib.cli.main import main
+from nkilib.layers import Buckets
+from nkilib.workload import placeholder_arguments
 
 SMALL = ["run", "--tokens", "150", "--hidden", "64", "--q-heads", "2", "--kv-heads", "1"]
 
@@ -49,7 +52,43 @@ def test_each_call_takes_the_kernel_that_a_layer_would(capsys, flags, kernels):
 def test_a_refusal_comes_before_the_inputs_are_made(capsys, monkeypatch):
     monkeypatch.setattr(run, "build_arguments", None)
     assert main([*SMALL, "--block-size", "48"]) == 1
-    assert "block_size is 48" in capsys.readouterr().err
+    assert capsys.readouterr().err.startswith("nkilib: error: block_size is 48")
+
+
+def test_a_batch_that_the_kernel_finds_too_large_is_halved(capsys, monkeypatch):
+    monkeypatch.setattr("nkilib.cli.calls.Buckets", lambda: Buckets(max_decode_tokens=512))
+    wide = [
+        "--hidden",
+        "16384",
+        "--tokens",
+        "8",
+        "--batch",
+        "64",
+        "--q-heads",
+        "1",
+        "--kv-heads",
+        "1",
+    ]
+    args = argparse.ArgumentParser()
+    run.add_arguments(args)
+    args = args.parse_args(wide)
+    calls = run._plan(options.simulator_from(args), options.workload_from(args), 1)
+    assert len(calls) > 1 and sum(call.part.batch for call in calls) == 64
+
+
+@pytest.mark.parametrize("command", ["run", "profile"])
+def test_an_internal_assertion_is_neither_retried_nor_blamed_on_the_flags(
+    capsys, monkeypatch, command
+):
+    batches = []
+
+    def without_rope(workload):
+        batches.append(workload.batch)
+        return placeholder_arguments(workload) | {"cos_cache": None}
+
+    monkeypatch.setattr(f"nkilib.cli.{command}.placeholder_arguments", without_rope)
+    assert main([command, *SMALL[1:], "--tokens", "1", "--batch", "4"]) == 1
+    assert "a bug in nkilib" in capsys.readouterr().err and batches == [4]
 
 
 def test_a_refusal_of_the_last_chunk_does_not_wait_for_the_others(capsys, monkeypatch):
