@@ -6,16 +6,57 @@ import numpy as np
 import pytest
 
 from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, PagedParams, SpecError
-from nkilib.launch import observe
+from nkilib.launch import observe, resolve
 from nkilib.layers import AttentionLayer
 from simulator_tests.layers.support import ROPE, D, embed, random_weights, run
 
+pytestmark = pytest.mark.filterwarnings("ignore:the output has NaN")
 LAYER = AttentionLayer(random_weights(), backend="simulator")
 
 
-def make(window=0, kv_dtype="bfloat16"):
-    config = KVCacheConfig(1, D, 4, 128, PagedParams(16), kv_dtype=kv_dtype)
+def make(window=0, kv_dtype="bfloat16", max_seqs=4):
+    config = KVCacheConfig(1, D, max_seqs, 128, PagedParams(16), kv_dtype=kv_dtype)
     return KVCache.make(config, [KVLayerSpec(window=window)])
+
+
+def decode_eight(layer, window, kv_dtype, poison):
+    """Each sequence has 31 tokens, so the step fills its second block. Sequence 2 is poisoned."""
+    cache = make(window, kv_dtype, max_seqs=8)
+    prompts = [range(first, first + 33) for first in range(0, 800, 100)]
+    slots = [cache.admit(prompt)[0] for prompt in prompts]
+    for slot in slots:
+        k, v = np.random.default_rng(slot).standard_normal((2, 31, 1, D))
+        cache.update(0, slot, k, v)
+    hidden = {slot: embed([prompt[31]]) for slot, prompt in zip(slots, prompts, strict=True)}
+    with cache.step(dict.fromkeys(slots, 1)) as step:
+        view = step[0]
+        if poison == "hidden":
+            hidden[2][0, 5] = np.inf
+        elif poison == "cached V":
+            view.v_cache[view.block_tables[2, 1], 0, 3, 5] = np.inf
+        output = layer(np.concatenate([*hidden.values()]), *ROPE.tables(step.positions, D), view)
+    assert [cache.length(slot) for slot in slots] == [32] * 8
+    stored = [np.stack(cache.read(0, slot)).tobytes() for slot in slots]
+    hits = []
+    for slot, prompt in zip(slots, prompts, strict=True):
+        cache.retire(slot)
+        hits.append(cache.admit(prompt)[1])
+    return output, stored, hits
+
+
+@pytest.mark.parametrize("window", [0, 32])
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "float8_e4m3"])
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+def test_an_infinity_in_one_of_eight_decodes_stays_there(target, kv_dtype, window):
+    layer = AttentionLayer(LAYER.weights, backend=resolve("simulator", target=target))
+    clean_output, clean_stored, clean_hits = decode_eight(layer, window, kv_dtype, None)
+    assert np.isfinite(clean_output.astype(np.float32)).all() and clean_hits == [32] * 8
+    for poison in ("hidden", "cached V"):
+        output, stored, hits = decode_eight(layer, window, kv_dtype, poison)
+        assert not np.isfinite(output[2].astype(np.float32)).any() and hits[2] <= 16
+        for other in (0, 1, 3, 4, 5, 6, 7):
+            assert output[other].tobytes() == clean_output[other].tobytes()
+            assert stored[other] == clean_stored[other] and hits[other] == 32
 
 
 @pytest.mark.parametrize(("window", "kv_dtype"), [(0, "float8_e4m3"), (16, "bfloat16")])
