@@ -1,14 +1,13 @@
 """The docs' pictures: efficiency against the prompt's length, and the headline's engines."""
 
-import importlib.util
 import io
 from collections.abc import Sequence
 from pathlib import Path
 
+from nkilib._host.extras import require
 from nkilib._host.files import write_file
 from nkilib.bench.attention import LENGTHS, length_name, prefill
 from nkilib.bench.results import Result
-from nkilib.errors import ConfigError
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import replay, timeline_svg
 from nkilib.targets import Target
@@ -16,8 +15,7 @@ from nkilib.workload import Workload
 
 
 def require_matplotlib() -> None:
-    if not importlib.util.find_spec("matplotlib"):
-        raise ConfigError("--plots needs matplotlib; install swa-fused-nki[plot]")
+    require("matplotlib", extra="plot", purpose="--plots")
 
 
 def write_efficiency(path: Path, results: Sequence[Result]) -> None:
