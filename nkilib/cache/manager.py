@@ -6,6 +6,8 @@ them. Reference counts and free lists follow from it, and `recover` rebuilds the
 not finish.
 """
 
+import logging
+
 import numpy as np
 
 from nkilib.cache.checkpoints import Checkpoints
@@ -16,6 +18,8 @@ from nkilib.cache.slots import Slots
 from nkilib.cache.spec import KVCacheConfig
 from nkilib.cache.step import Step
 from nkilib.cache.storage import CacheStorage
+
+_log = logging.getLogger("nkilib.cache")
 
 
 class Manager:
@@ -29,6 +33,7 @@ class Manager:
         self.step: Step | None = None
         self._step_succeeded = False
         self._is_changing = False
+        self._has_warned = False
         self._unpublished: set[Sequence] = set()
         self._key_block = prefixes.block_size if prefixes else 1
 
@@ -223,7 +228,15 @@ class Manager:
             for layer in skipped:
                 if sequence.length_of(layer) < prior + count:
                     sequence.trusted = min(sequence.trusted, sequence.length_of(layer))
+                    if prior < len(sequence.token_ids):  # a draft may well skip layers
+                        self._warn_of_skipped(layer)
             first += count
+
+    def _warn_of_skipped(self, layer: int) -> None:
+        if not self._has_warned:
+            message = "layer %d did not run in a step, so no later prompt can reuse those tokens; "
+            _log.warning(message + "take step[i] for every layer", layer)
+        self._has_warned = True
 
     def _settle_lengths(self, step: Step) -> None:
         """Give the step's tokens to all of its sequences, or to none. Repeating it is harmless."""

@@ -121,7 +121,7 @@ def test_check_finite_judges_each_sequence_from_its_first_bad_token():
 
 
 @pytest.mark.parametrize("last", [FULL, SLIDING, HYBRID])
-def test_tokens_that_skipped_a_layer_are_not_shared(last):
+def test_tokens_that_skipped_a_layer_are_not_shared(last, caplog):
     cache = make(FULL, last)
     slot, _ = cache.admit(range(13))
     with cache.step({slot: 4}) as step:
@@ -130,6 +130,7 @@ def test_tokens_that_skipped_a_layer_are_not_shared(last):
     cache.retire(cache.fork(slot), range(13))
     cache.retire(slot, range(13))
     assert hit(cache, range(14)) == 0
+    assert [message[:19] for message in caplog.messages] == ["layer 1 did not run"]
 
 
 def test_a_layer_counts_as_far_as_it_was_updated():
@@ -141,7 +142,7 @@ def test_a_layer_counts_as_far_as_it_was_updated():
     assert hit(cache, range(13)) == 4
 
 
-def test_drafts_that_skipped_a_layer_are_forgotten_once_rewound():
+def test_drafts_that_skipped_a_layer_are_forgotten_once_rewound(caplog):
     cache = make(FULL, SLIDING, kv_dtype="float32", max_rewind=3)
     slot, _ = prefill(cache, range(10))
     with cache.step({slot: 3}):
@@ -149,7 +150,7 @@ def test_drafts_that_skipped_a_layer_are_forgotten_once_rewound():
     cache.rewind(slot, 3)
     run_step(cache, {slot: fingerprints(range(20))})
     cache.retire(slot, range(20))
-    assert prefill(cache, range(21))[1] == 20
+    assert prefill(cache, range(21))[1] == 20 and not caplog.messages
 
 
 @pytest.mark.parametrize(("spec", "cached"), [(FULL, 4), (SLIDING, 0)])
