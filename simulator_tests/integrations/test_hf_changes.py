@@ -148,9 +148,9 @@ def wrap_forward(owner, patch):
     patch.setattr(owner, "forward", functools.wraps(forward)(lambda *a, **k: forward(*a, **k)))
 
 
-def own_implementation(model, patch):
-    patch.setitem(AttentionInterface._global_mapping, "mine", lambda *_, **__: None)
-    model.config._attn_implementation = "mine"
+def own_implementation(name, model, patch):
+    patch.setitem(AttentionInterface._global_mapping, name, lambda *_, **__: None)
+    model.config._attn_implementation = name
 
 
 def hook_on_all_modules(_, patch):
@@ -181,7 +181,10 @@ def hook_on_all_modules(_, patch):
             "o_proj is a .*Sequential",
         ),
         (lambda m, _: setattr(attention(m), "is_causal", False), "bidirectional"),
-        (own_implementation, "attn_implementation is 'mine'"),
+        *(
+            (functools.partial(own_implementation, name), f"attn_implementation is '{name}'")
+            for name in ("mine", "my_sdpa", "sdpa")
+        ),
         (hook_on_all_modules, "hook on all modules"),
     ],
 )
@@ -193,6 +196,42 @@ def test_code_that_the_kernels_would_skip_is_refused_before_and_after(monkeypatc
         model(IDS)
     with pytest.raises(ConfigError, match=words):
         use_nki_attention(fresh, backend="simulator")
+
+
+def test_a_hook_that_replaces_a_layers_mask_is_refused():
+    def unmask(_, args, kwargs):
+        return args, kwargs | {"attention_mask": torch.zeros(1, 1, 40, 40)}
+
+    model, _ = with_kernels(small())
+    attention(model).register_forward_pre_hook(unmask, with_kwargs=True)
+    with pytest.raises(ConfigError, match="layer 0's attention_mask was replaced"):
+        model(IDS)
+
+
+@pytest.mark.parametrize(
+    ("method", "call"),
+    [
+        ("feed.Feed.record", lambda model, past: model(IDS[:, 4:6].repeat(2, 1), **{CACHE: past})),
+        ("slots.BatchSlots.fork", lambda _, past: past.batch_select_indices([0, 0])),
+    ],
+)
+def test_a_cache_that_ctrl_c_left_half_changed_is_refused(monkeypatch, method, call):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    stock, ids = small(), IDS.repeat(2, 1)
+    model, _ = with_kernels(stock)
+    past = model(ids[:, :4])[CACHE]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"nkilib.integrations.hf.{method}", interrupt)
+        call(model, past)
+    with pytest.raises(ConfigError, match="interrupted call"):
+        model(ids[:, 4:8], **{CACHE: past})
+    other = model(IDS[:, :4])[CACHE]  # may take a slot that `past` still lists
+    past.reset()
+    assert (
+        worst_token(model(IDS[:, 4:8], **{CACHE: other}).logits, stock(IDS).logits[:, 4:8]) < 0.02
+    )
 
 
 def test_a_decoder_whose_forward_was_replaced_shares_nothing(monkeypatch):

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +28,7 @@ from nkilib.launch import Launcher, resolve
 from nkilib.layers import AttentionLayer, Buckets
 
 _FIRST_BLOCKS = 32
+_NO_MASK = (0, 0, 0, 0)  # transformers passes a mask of four axes on, and builds none of its own
 
 _log = logging.getLogger("nkilib.integrations.hf")
 
@@ -194,10 +194,8 @@ class NkiAttention:
         self._check_lengths(feed)
         salt = self._layers.refresh().salt(self._base, feed.last_position)
         past.continue_with(salt)
-        # transformers passes a mask of four axes on as it is, and so builds none of its own.
-        arguments |= {"attention_mask": torch.empty(0, 0, 0, 0), self._cache_name: holder}
-        with self._stepping(past, feed, salt):
-            output = self._stock_forward(**arguments)
+        arguments |= {"attention_mask": torch.empty(_NO_MASK), self._cache_name: holder}
+        output = self._run_step(past, feed, salt, arguments)
         if holder is None:
             past.reset()
         else:
@@ -234,8 +232,9 @@ class NkiAttention:
         for window in self._windows:
             feed.refuse_gaps_in(window)
 
-    @contextlib.contextmanager
-    def _stepping(self, past: Past, feed: Feed, salt: bytes | None) -> Iterator[None]:
+    def _run_step(
+        self, past: Past, feed: Feed, salt: bytes | None, arguments: dict[str, Any]
+    ) -> Any:
         is_new = not past.rows
         try:
             while len(past.rows) < len(feed.mask):
@@ -246,8 +245,9 @@ class NkiAttention:
             rows = torch.from_numpy(feed.is_real.ravel().nonzero()[0])
             self._running = running = _Running(step, rows, past.skipped, set())
             with step or contextlib.nullcontext():
-                yield
+                output = self._stock_forward(**arguments)
             past.skipped |= set(range(len(self._attentions))) - running.ran
+            return output
         except BaseException:
             if is_new:  # the traceback would keep its slots for as long as it lives
                 past.reset()
@@ -256,7 +256,13 @@ class NkiAttention:
             self._running = None
 
     def _attend(
-        self, index: int, hidden_states: Any, position_embeddings: Any, *_: Any, **__: Any
+        self,
+        index: int,
+        hidden_states: Any,
+        position_embeddings: Any,
+        attention_mask: Any = None,
+        *_: Any,
+        **__: Any,
     ) -> tuple[Any, None]:
         if self._running is None:
             raise ConfigError("an attention layer was called on its own; call the whole model")
@@ -268,6 +274,11 @@ class NkiAttention:
         if index in ran:
             raise ConfigError(
                 f"layer {index}'s attention ran twice in a call; it has one cache row"
+            )
+        if attention_mask is not None and attention_mask.shape != _NO_MASK:
+            raise ConfigError(
+                f"layer {index}'s attention_mask was replaced, as by a hook, and the kernels would "
+                "ignore it; pass a padding mask to the model instead"
             )
         ran.add(index)
         batch, tokens, width = hidden_states.shape

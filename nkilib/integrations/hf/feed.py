@@ -47,6 +47,11 @@ class Feed:
             )
         self._positions = positions.cpu().expand(shape).numpy()
         for index, row in enumerate(past.rows):
+            if not past.slots.holds(row, self._priors[index]):
+                raise ConfigError(
+                    "the cache was left half changed by an interrupted call; run the prompt "
+                    "again without it"
+                )
             expected = row.ids[self._priors[index] :][: self.is_real[index].sum()]
             if expected != self._plain_ids(index)[: len(expected)]:
                 raise ConfigError(

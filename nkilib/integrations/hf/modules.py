@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Linear
 from transformers import PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from nkilib.errors import ConfigError
 from nkilib.integrations._model_config import ModelConfig, parse_config, unsupported
@@ -19,7 +20,6 @@ CACHE_ARGUMENTS = ("cache", "past_key_values")  # it was renamed within transfor
 _SHADOWED = "_nki_shadowed"  # on a base model: each module, with the `forward` that it had before
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _FUNCTIONS = ("apply_rotary_pos_emb", "eager_attention_forward")  # what the attention calls
-_IMPLEMENTATIONS = ("None", "eager", "sdpa", "flash", "flex_attention")  # parts of the stock names
 
 
 def describe(model: Any) -> tuple[ModelConfig, list[Any]]:
@@ -52,8 +52,9 @@ def require_stock(base: Any, attentions: list[Any], config: ModelConfig) -> None
     registry = torch.nn.modules.module
     if registry._global_forward_hooks or registry._global_forward_pre_hooks:
         raise _bypassed("a forward hook on all modules")
-    implementation = str(base.config._attn_implementation)
-    if not any(name in implementation for name in _IMPLEMENTATIONS):
+    implementation = base.config._attn_implementation
+    function = dict(ALL_ATTENTION_FUNCTIONS).get(implementation)  # eager is not listed
+    if _is_foreign(function.func if isinstance(function, partial) else function):
         raise unsupported("attention code of its own", f"attn_implementation is {implementation!r}")
     shadowed = dict(vars(base).get(_SHADOWED, []))
     for index, attention in enumerate(attentions):

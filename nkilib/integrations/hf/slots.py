@@ -1,10 +1,12 @@
 """A cache that grows on demand, since a transformers model is not told its batch in advance."""
 
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from nkilib.cache import KVCache, PoolExhaustedError
+from nkilib.cache import KVCache, PoolExhaustedError, SlotError
 
 _Result = TypeVar("_Result")
 
@@ -22,21 +24,30 @@ class BatchRow:
     slot: int
     salt: bytes | None
     ids: list[int] = field(default_factory=list)
+    is_retired: bool = False
 
 
 class BatchSlots:
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         # The garbage collector may run in the middle of a cache call, so it only leaves a note.
-        self._abandoned: list[BatchRow] = []
+        self._abandoned: deque[BatchRow] = deque()
 
     @property
     def cache(self) -> KVCache:
         """The cache, without the rows that nobody holds any more."""
         while self._abandoned:
-            row = self._abandoned.pop()
-            self._cache.retire(row.slot, row.ids)
+            row = self._abandoned[0]
+            if not row.is_retired:
+                with suppress(SlotError):  # an interrupted attempt had already retired it
+                    self._cache.retire(row.slot, row.ids)
+                row.is_retired = True
+            self._abandoned.popleft()
         return self._cache
+
+    def holds(self, row: BatchRow, length: int) -> bool:
+        cache = self.cache
+        return not row.is_retired and cache.length(row.slot) == length
 
     def abandon(self, rows: list[BatchRow]) -> None:
         """Empty `rows`, and retire them before the cache is next used."""
