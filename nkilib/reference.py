@@ -108,6 +108,11 @@ def _rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
     return x * cos.astype(np.float64)[:, :, None] + turned * sin.astype(np.float64)[:, :, None]
 
 
+def _modify_logits(logits: np.ndarray) -> np.ndarray:
+    """The counterpart of the kernels' hook on the scores."""
+    return logits
+
+
 def _attend(
     q: np.ndarray, keys: np.ndarray, values: np.ndarray, visible: np.ndarray, sinks: np.ndarray
 ) -> np.ndarray:
@@ -117,7 +122,7 @@ def _attend(
     group = q.shape[1] // keys.shape[1]
     context = np.empty_like(q)
     for head, sink in enumerate(sinks):
-        logits = np.where(visible, q[:, head] @ keys[:, head // group].T, -np.inf)
+        logits = np.where(visible, _modify_logits(q[:, head] @ keys[:, head // group].T), -np.inf)
         logits = np.column_stack([logits, np.full(len(q), sink)])
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
         weights /= weights.sum(axis=1, keepdims=True)

@@ -4,9 +4,11 @@ An operator takes its kernel's arguments, and `backend`. It updates the caches i
 the output alone, since a custom operator may not return its inputs.
 """
 
-from typing import Any
+import inspect
+from typing import Any, get_args
 
 from nkilib._backend import own_kernels
+from nkilib._backend.inplace import kernel_function
 from nkilib._host.extras import require
 from nkilib.launch import launch
 
@@ -14,15 +16,20 @@ __all__ = ["swa_fused_cte", "swa_fused_tkg"]
 
 torch = require("torch", extra="torch", purpose=__name__)
 
-# The dispatcher leaves out arguments that equal these defaults, so they must be the kernels' own.
-_SCHEMA = (
-    "(Tensor hidden_states, Tensor qkv_weight, Tensor op_weight, Tensor(a!) k_cache, "
-    "Tensor(b!) v_cache, Tensor block_tables, Tensor cos_cache, Tensor sin_cache, Tensor? sink, "
-    "Tensor prior_tokens, Tensor? qkv_bias, Tensor? op_bias, float scale=1.0, "
-    "int sliding_window=128, int block_size=128, int num_q_heads=16, int num_kv_heads=2, "
-    "int d_head=64, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? seq_lens=None, "
-    "*, str? backend=None) -> Tensor"
-)
+_MUTATED = {"k_cache": "Tensor(a!)", "v_cache": "Tensor(b!)"}
+
+
+def _declaration(parameter: inspect.Parameter) -> str:
+    kind, *alternatives = get_args(parameter.annotation) or (parameter.annotation,)
+    name = kind.__name__ if kind in (bool, int, float, str) else "Tensor"
+    text = f"{_MUTATED.get(parameter.name, name)}{'?' if alternatives else ''} {parameter.name}"
+    return text if parameter.default is parameter.empty else f"{text}={parameter.default!r}"
+
+
+def _schema(kernel: Any) -> str:
+    """The kernel's own signature: the dispatcher leaves out arguments that equal their defaults."""
+    parameters = inspect.signature(kernel_function(kernel)).parameters.values()
+    return f"({', '.join(map(_declaration, parameters))}, *, str? backend=None) -> Tensor"
 
 
 def _empty_output(hidden_states: Any, *_args: Any, **_kwargs: Any) -> Any:
@@ -36,7 +43,7 @@ def _register(name: str) -> Any:
         return launch(kernel, *args, **kwargs)[0]
 
     operator = torch.library.custom_op(
-        f"nkilib::{name}", run, mutates_args=("k_cache", "v_cache"), schema=_SCHEMA
+        f"nkilib::{name}", run, mutates_args=tuple(_MUTATED), schema=_schema(kernel)
     )
     operator.register_fake(_empty_output)
     return getattr(torch.ops.nkilib, name)

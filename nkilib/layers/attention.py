@@ -13,10 +13,10 @@ from nkilib._host.window import visible_count
 from nkilib.cache import LayerView, LengthError, SpecError
 from nkilib.cache.errors import WeightsError, require_floats
 from nkilib.kernels.decode.plan import check_decode_instructions, most_decode_tokens
-from nkilib.kernels.geometry import Geometry
-from nkilib.kernels.hardware import TRANSPOSE_IDENTITY_BYTES
 from nkilib.kernels.prefill.plan import check_instruction_limit
+from nkilib.kernels.spec.geometry import geometry
 from nkilib.kernels.spec.support import MAX_CONTEXT
+from nkilib.kernels.tile.hardware import TRANSPOSE_IDENTITY_BYTES
 from nkilib.launch import Launcher, resolve
 from nkilib.layers.buckets import Buckets, Call, plan_calls
 from nkilib.layers.refusals import user_error
@@ -160,9 +160,9 @@ class AttentionLayer:
         w = self.weights
         tables, _ = view.step.launch_tables(view.layer, call.pieces, call.batch, call.tokens)
         capacity = tables.shape[1] * view.block_size
-        window = visible_count(capacity - 1, _sliding_window(view, tables))
-        sizes = (call.batch, call.tokens, w.hidden_size, w.num_q_heads, w.num_kv_heads, w.d_head)
-        shape = Geometry(*sizes, window, capacity, self.scale)
+        sizes = (call.batch, call.tokens, w.hidden_size)
+        heads = (w.num_q_heads, w.num_kv_heads, w.d_head)
+        shape = geometry(sizes, heads, _sliding_window(view, tables), capacity)
         sbuf_bytes = self.launcher.target.sbuf_usable_bytes - TRANSPOSE_IDENTITY_BYTES
         if call.is_decode and call.batch * call.tokens > most_decode_tokens(shape, sbuf_bytes):
             return False

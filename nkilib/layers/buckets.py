@@ -8,8 +8,8 @@ from typing import NamedTuple
 from nkilib.cache.addressing import power_of_two
 from nkilib.cache.errors import SpecError, whole_number
 from nkilib.cache.step import Piece
-from nkilib.kernels.hardware import TILE
 from nkilib.kernels.spec.support import MAX_DECODE_BATCH, MAX_DECODE_BATCH_TOKENS, MAX_DECODE_TOKENS
+from nkilib.kernels.tile.hardware import TILE
 
 
 class Call(NamedTuple):

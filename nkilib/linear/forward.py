@@ -12,7 +12,7 @@ from nkilib._host.checks import check_array, checked_dtype
 from nkilib._host.devices import CPU, device_of, for_launch, is_on, moved, on_host
 from nkilib._host.dtypes import E4M3, FLOATS, dtype_name, numpy_dtype
 from nkilib.errors import ConfigError
-from nkilib.kernels.linear.tiling import max_tokens
+from nkilib.kernels.matmul.tiling import max_tokens
 from nkilib.launch import Launcher
 from nkilib.linear.options import Activation, LinearOptions
 from nkilib.linear.packing import Shard, passes_240

@@ -1,6 +1,6 @@
 """A weight's runtime form: what the kernel is handed, made from what the user bound.
 
-`nkilib.kernels.linear.operands` defines the layouts.
+`nkilib.kernels.matmul.operands` defines the layouts.
 """
 
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ import numpy as np
 from nkilib._host.arrays import as_kind, contiguous, is_contiguous
 from nkilib._host.devices import device_of, for_launch, moved, on_host
 from nkilib._host.dtypes import E4M3, numpy_dtype
-from nkilib.kernels.hardware import TILE
-from nkilib.kernels.linear.operands import PACKED_PANEL
-from nkilib.kernels.linear.tiling import MAX_ELEMENTS
+from nkilib.kernels.matmul.operands import PACKED_PANEL
+from nkilib.kernels.matmul.tiling import MAX_ELEMENTS
 from nkilib.kernels.spec.support import fp8_limit
+from nkilib.kernels.tile.hardware import TILE
 from nkilib.linear.quantized import MXFP4Weight, Quantized, QuantizedWeight
 from nkilib.targets import TRN1
 

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nkilib.kernels.hardware import TILE
+from nkilib.kernels.tile.hardware import TILE
 from nkilib.selftest.forms import Form, Tile
 from nkilib.selftest.kernels.any_form import (
     ACTIVATION_SCALE,

@@ -5,11 +5,14 @@ is neither uniform nor one-hot, so a wrong key shows, while bf16 rounding stays 
 """
 
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
 from nkilib._host.window import visible_count
+from nkilib.errors import ConfigError
+from nkilib.kernels.spec.variant import Variant
 from nkilib.rope import GPT_OSS_ROPE
 from nkilib.workload.shape import CACHE_DTYPES, ROPE_DTYPES, Workload
 from nkilib.workload.slots import write_slots
@@ -26,8 +29,11 @@ SPARE_BLOCKS = 2
 _Fill = Callable[[tuple[int, ...], float], np.ndarray]
 
 
-def build_arguments(workload: Workload) -> dict[str, Any]:
-    """Return seeded random arguments, with shuffled tables and NaN in every unused cache slot."""
+def build_arguments(workload: Workload, **variant: Any) -> dict[str, Any]:
+    """Return seeded random arguments, with shuffled tables and NaN in every unused cache slot.
+
+    Keywords set the kernels' options for the maths, such as `scale` or `sink`.
+    """
     rng = np.random.default_rng(workload.seed)
 
     def normal(shape: tuple[int, ...], deviation: float) -> np.ndarray:
@@ -42,16 +48,25 @@ def build_arguments(workload: Workload) -> dict[str, Any]:
             shape = (len(positions), workload.kv_heads, workload.d_head)
             codes = normal(shape, 1 / scale if workload.fp8 else 1.0)
             write_slots(cache, table, positions, codes.astype(np.float32).astype(cache.dtype))
-    return arguments
+    return _with_variant(arguments, variant)
 
 
-def placeholder_arguments(workload: Workload) -> dict[str, Any]:
+def placeholder_arguments(workload: Workload, **variant: Any) -> dict[str, Any]:
     """Return arguments for a timing-only run: real tables and priors, and zeros for the data.
 
     The large arrays take no memory until something writes to them.
     """
     rng = np.random.default_rng(workload.seed)
-    return _assemble(workload, lambda shape, _: np.zeros(shape, _BF16), rng)
+    return _with_variant(_assemble(workload, lambda shape, _: np.zeros(shape, _BF16), rng), variant)
+
+
+def _with_variant(arguments: dict[str, Any], variant: dict[str, Any]) -> dict[str, Any]:
+    # The window decides which slots are filled, so it is the workload's.
+    options = [field.name for field in fields(Variant) if field.name != "sliding_window"]
+    for name in variant:
+        if name not in options:
+            raise ConfigError(f"{name} is not an option; use one of {', '.join(options)}")
+    return {**arguments, **variant}
 
 
 def chunk_arguments(arguments: dict[str, Any], start: int, stop: int) -> dict[str, Any]:

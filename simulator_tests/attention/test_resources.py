@@ -1,6 +1,5 @@
 """What the attention kernels move, hold and issue, counted from their traces."""
 
-import sys
 from dataclasses import replace
 from math import prod
 
@@ -8,7 +7,7 @@ import pytest
 
 from hw_tests.cases.support import verify_cte, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
-from nkilib.kernels.prefill import plan
+from nkilib.kernels.prefill import layer, plan
 from nkilib.kernels.prefill.pipeline import run_pass
 from nkilib.launch import resolve
 from nkilib.sim.liveness import live_ranges, peak_usage
@@ -157,14 +156,14 @@ def test_the_longest_context_stays_under_the_instruction_limit(target):
 def test_the_planners_sbuf_estimate_is_an_upper_bound(target, change, monkeypatch):
     estimates = []
 
-    def run_and_estimate(ends, part):
-        fuses_output = ends.output_weights is not None
-        estimates.append(plan.sbuf_bytes(ends.shape, part.heads, ends.stretch_tiles, fuses_output))
-        run_pass(ends, part)
+    def run_and_estimate(state, part):
+        fuses_output = state.output_weights is not None
+        shape = state.source.shape
+        estimates.append(plan.sbuf_bytes(shape, part.heads, state.chunk_tiles, fuses_output))
+        run_pass(state, part)
 
-    module = sys.modules[swa_fused_cte.__module__]
-    monkeypatch.setattr(module, "run_pass", run_and_estimate)
-    monkeypatch.setattr(module, "project_on_all_cores", lambda *_: None)  # it has its own planner
+    monkeypatch.setattr(layer, "run_pass", run_and_estimate)
+    monkeypatch.setattr(layer, "project_attention", lambda *_: None)  # it has its own planner
     tokens = 260 if "batch" in change else 640
     workload = replace(HEADLINE, tokens=tokens, prior=2100, **change)
     launcher = resolve("simulator", target=target, cores=1)

@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[2] / "nkilib"
 LAYERS = [
     {"errors", "targets", "_overlay", "_backend", "_backend.nki_versions", "__version__"},
     {"_host", "_backend.inplace", "_backend.wheel", "rope", "reference"},
-    {"sim", "_backend.which_nki", "_nki_types"},
+    {"sim", "_backend.which_nki"},
     {"kernels"},
     {"experimental", "_backend.own_kernels"},
     {"_backend.sdk", "_backend.stacks", "_backend.host_launch", "launch"},
@@ -25,8 +25,8 @@ ONLY = {
     "_backend.wheel": set(),  # runs at every interpreter's start
     "_host": {"errors"},
     "reference": {"errors", "targets"},  # it judges the kernels, so it shares no code with them
-    "kernels": {"_backend.which_nki", "_nki_types"},  # they know no simulator and no host
-    "experimental": {"_backend.which_nki", "_nki_types", "kernels"},
+    "kernels": {"_backend.which_nki"},  # they know no simulator and no host
+    "experimental": {"_backend.which_nki", "kernels"},
 }
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
@@ -85,3 +85,28 @@ def test_imports_point_to_lower_layers():
 )
 def test_a_wrong_import_is_caught(path, source):
     assert len(_violations(Path(path), source)) == 1
+
+
+# The rooms of `nkilib.kernels`, lowest first. The two schedules do not know each other.
+ROOMS = ["tile", "spec", "matmul", "hooks", "paged", "softmax", "layer", "prefill", "decode"]
+
+
+def _wrong_rooms(room, source):
+    allowed = set(ROOMS[: ROOMS.index(room) + 1]) - ({"prefill"} if room == "decode" else set())
+    modules = [node.module for node in ast.walk(ast.parse(source)) if type(node) is ast.ImportFrom]
+    inside = [m.split(".")[2:] for m in modules if m.startswith("nkilib.kernels.")]
+    # The table of what is supported imports nothing, so any room may read it.
+    return [names for names in inside if names[0] not in allowed and names != ["spec", "support"]]
+
+
+def test_each_room_of_the_kernels_uses_only_those_below_it():
+    kernels = PACKAGE / "kernels"
+    assert sorted(path.name for path in kernels.glob("*.py")) == ["__init__.py", "layer.py"]
+    for path in set(kernels.rglob("*.py")) - {kernels / "__init__.py"}:
+        room = Path(path.relative_to(kernels).parts[0]).stem
+        assert _wrong_rooms(room, path.read_text()) == [], path
+
+
+@pytest.mark.parametrize(("room", "other"), [("tile", "spec"), ("decode", "prefill")])
+def test_a_wrong_room_is_caught(room, other):
+    assert _wrong_rooms(room, f"from nkilib.kernels.{other}.plan import x")

@@ -70,7 +70,7 @@ def test_no_class_name_is_defined_twice(trees):
     homes = defaultdict(list)
     for name, tree in trees.items():
         for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef) and not name.startswith("nkilib.kernels."):
+            if isinstance(node, ast.ClassDef):
                 homes[node.name].append(name)
     assert homes["KVCache"] == ["nkilib.cache.cache"]
     assert {name: found for name, found in homes.items() if len(found) > 1} == {}

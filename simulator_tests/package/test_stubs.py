@@ -18,7 +18,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib._nki_types import DType, Operator
+from nkilib.kernels.tile.types import DType, Operator
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def test_the_stub_lists_what_the_simulator_has():
             names.add(node.target.id)
         elif isinstance(node, ast.Assign):
             names.add(node.targets[0].id)
-    assert names == set(language.exports())
+    assert names == {*language.exports(), "Operator"}
 
 
 def test_the_stubs_hold_nothing_that_python_would_import():

@@ -49,6 +49,7 @@ from nkilib.sim.language.program import program_ndim as program_ndim
 from nkilib.sim.language.program import static_range as static_range
 from nkilib.sim.language.program import tile_size as tile_size
 from nkilib.sim.language.program import while_loop as while_loop
+from nkilib.sim.operators import Operator as Operator  # NKI has no name for this type
 from nkilib.sim.tensor import NkiTensor as NkiTensor
 
 affine_range = static_range

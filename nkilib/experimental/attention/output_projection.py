@@ -3,14 +3,14 @@
 import nki
 import nki.language as nl
 
-from nkilib.kernels.arguments import expect, expect_rank
-from nkilib.kernels.linear.tiling import check_size
-from nkilib.kernels.streaming import project_on_all_cores
+from nkilib.kernels.matmul.streaming import project_attention
+from nkilib.kernels.matmul.tiling import check_size
+from nkilib.kernels.spec.checks import expect, expect_rank
 
 
 @nki.jit
 def output_projection(
-    attention: nl.NkiTensor, op_weight: nl.NkiTensor, op_bias: nl.NkiTensor = None
+    attention: nl.NkiTensor, op_weight: nl.NkiTensor, op_bias: nl.NkiTensor | None = None
 ) -> nl.NkiTensor:
     """attention @ op_weight + op_bias, as [B, S, H] bf16.
 
@@ -29,5 +29,5 @@ def output_projection(
         expect("op_bias", op_bias, [(1, hidden)], [nl.bfloat16])
     check_size(batch * tokens, depth, hidden)
     output = nl.ndarray((batch, tokens, hidden), dtype=nl.bfloat16, buffer=nl.shared_hbm)
-    project_on_all_cores(output, attention, op_weight, op_bias, True)
+    project_attention(output, attention, op_weight, op_bias, True)
     return output

@@ -3,18 +3,15 @@
 import nki
 import nki.language as nl
 
-from nkilib.kernels.arguments import (
-    attention_geometry,
-    check_lengths,
-    check_paged_inputs,
-    expect,
-    expect_rank,
-)
-from nkilib.kernels.cache import describe_cache
-from nkilib.kernels.hardware import core_count, core_index
-from nkilib.kernels.prefill.pipeline import Ends, run_pass
+from nkilib.kernels.paged.cache import open_cache_for
+from nkilib.kernels.paged.layout import CacheArguments
+from nkilib.kernels.prefill.pipeline import run_pass
 from nkilib.kernels.prefill.plan import check_instruction_limit, plan_prefill, reading_only
-from nkilib.kernels.prefill.token_tiles import Source
+from nkilib.kernels.prefill.qkv import QKVSource
+from nkilib.kernels.prefill.state import PassState
+from nkilib.kernels.spec.checks import expect, expect_rank
+from nkilib.kernels.spec.variant import Variant, check_variant
+from nkilib.kernels.tile.hardware import core_count, core_index
 
 
 @nki.jit
@@ -25,36 +22,33 @@ def paged_attention(
     k_cache: nl.NkiTensor,
     v_cache: nl.NkiTensor,
     block_tables: nl.NkiTensor,
-    sink: nl.NkiTensor,
+    sink: nl.NkiTensor | None,
     prior_tokens: nl.NkiTensor,
     scale: float = 1.0,
     sliding_window: int = 128,
-    k_scale: nl.NkiTensor = None,
-    v_scale: nl.NkiTensor = None,
-    seq_lens: nl.NkiTensor = None,
+    k_scale: nl.NkiTensor | None = None,
+    v_scale: nl.NkiTensor | None = None,
+    seq_lens: nl.NkiTensor | None = None,
 ) -> nl.NkiTensor:
     """Attention as [B, S, Hq d] bf16, from what `qkv_rope` returns. The caches are only read.
 
     The other arguments are those of `swa_fused_cte`. Call this before `write_kv_cache`: in a
     recycled window the new tokens overwrite the prior.
     """
-    capacity = check_paged_inputs(
-        k, v, k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale
-    )
+    given = CacheArguments(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
+    cache = open_cache_for(given, k, v)
     batch, tokens, kv_heads, d_head = k.shape
-    check_lengths(seq_lens, batch)
     expect_rank("q", q, 4, "[batch, tokens, query heads, d]")
     q_heads = q.shape[2]
     expect("q", q, [(batch, tokens, q_heads, d_head)], [nl.bfloat16])
     assert q_heads % kv_heads == 0, f"q has {q_heads} heads; it needs a multiple of k's {kv_heads}"
-    heads = (q_heads, kv_heads, d_head)
-    shape = attention_geometry((batch, tokens, 0), heads, capacity, sink, scale, sliding_window)
+    variant = Variant(scale, sliding_window, sink)
+    shape = check_variant(variant, (batch, tokens, 0), (q_heads, kv_heads, d_head), cache.capacity)
     check_instruction_limit(shape)
     plan = plan_prefill(shape, core_index(), core_count(), False)
 
-    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
     output = nl.ndarray((batch, tokens, q_heads * d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
-    ends = Ends(shape, Source(given=(q, k, v)), cache, sink, None, output, plan.stretch_tiles)
     for part in plan.passes:
-        run_pass(ends, reading_only(part))
+        source = QKVSource(shape, variant, part.heads, [q, k, v])
+        run_pass(PassState(source, cache, None, output, plan.chunk_tiles), reading_only(part))
     return output

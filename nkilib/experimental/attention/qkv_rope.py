@@ -3,20 +3,22 @@
 import nki
 import nki.language as nl
 
-from nkilib.kernels.arguments import check_heads, check_projection, check_rope
-from nkilib.kernels.geometry import Geometry
-from nkilib.kernels.hardware import core_count, core_index
+from nkilib.kernels.layer import Projection
 from nkilib.kernels.prefill.plan import check_instruction_limit, plan_projection
-from nkilib.kernels.prefill.token_tiles import project_and_store, projected_source
+from nkilib.kernels.prefill.qkv import project_and_store, projected_source
+from nkilib.kernels.spec.checks import check_qkv_projection
+from nkilib.kernels.spec.geometry import geometry
+from nkilib.kernels.spec.variant import Variant, check_rope
+from nkilib.kernels.tile.hardware import core_count, core_index
 
 
 @nki.jit
 def qkv_rope(
     hidden_states: nl.NkiTensor,
     qkv_weight: nl.NkiTensor,
-    cos_cache: nl.NkiTensor,
-    sin_cache: nl.NkiTensor,
-    qkv_bias: nl.NkiTensor = None,
+    cos_cache: nl.NkiTensor | None,
+    sin_cache: nl.NkiTensor | None,
+    qkv_bias: nl.NkiTensor | None = None,
     num_q_heads: int = 16,
     num_kv_heads: int = 2,
     d_head: int = 64,
@@ -26,20 +28,19 @@ def qkv_rope(
     With `cos_cache` and `sin_cache` both None nothing is rotated, for a model that normalises Q
     and K first.
     """
-    check_heads(num_q_heads, num_kv_heads, d_head)
-    check_projection(hidden_states, qkv_weight, qkv_bias, (num_q_heads + 2 * num_kv_heads) * d_head)
-    batch, tokens, hidden = hidden_states.shape
+    heads = (num_q_heads, num_kv_heads, d_head)
+    sizes = check_qkv_projection(hidden_states, qkv_weight, qkv_bias, heads)
+    batch, tokens, _ = sizes
+    variant = Variant(cos_cache=cos_cache, sin_cache=sin_cache)
     if cos_cache != None or sin_cache != None:
-        check_rope(cos_cache, sin_cache, (batch, tokens, d_head))
-    shape = Geometry(batch, tokens, hidden, num_q_heads, num_kv_heads, d_head, 1, tokens, 1.0)
+        check_rope(variant, batch, tokens, d_head)
+    shape = geometry(sizes, heads, 1, tokens)
     check_instruction_limit(shape)
     q = nl.ndarray((batch, tokens, num_q_heads, d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
     k = nl.ndarray((batch, tokens, num_kv_heads, d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
     v = nl.ndarray((batch, tokens, num_kv_heads, d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
     for part in plan_projection(shape, core_index(), core_count()):
-        source = projected_source(
-            shape, part.heads, hidden_states, qkv_weight, qkv_bias, cos_cache, sin_cache
-        )
-        source.isolates = True
-        project_and_store(shape, source, part, (q, k, v))
+        qkv = Projection(qkv_weight, qkv_bias)
+        source = projected_source(shape, variant, part.heads, hidden_states, qkv, True)
+        project_and_store(source, part, [q, k, v])
     return q, k, v

@@ -1,17 +1,13 @@
 """Prefill: a transformer's whole attention block in one kernel."""
 
 import nki
-import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.cache import describe_cache
-from nkilib.kernels.fused import Layer, check_layer
-from nkilib.kernels.hardware import TILE, core_count, core_index
-from nkilib.kernels.prefill.pipeline import Ends, run_pass
-from nkilib.kernels.prefill.plan import check_instruction_limit, plan_prefill
-from nkilib.kernels.prefill.token_tiles import projected_source
-from nkilib.kernels.projection import plan_weights
-from nkilib.kernels.streaming import project_on_all_cores
+from nkilib.kernels.layer import Projection, fused_layer
+from nkilib.kernels.paged.layout import CacheArguments
+from nkilib.kernels.prefill.layer import prefill_layer
+from nkilib.kernels.prefill.plan import check_instruction_limit
+from nkilib.kernels.spec.variant import Variant
 
 
 @nki.jit
@@ -24,19 +20,19 @@ def swa_fused_cte(
     block_tables: nl.NkiTensor,
     cos_cache: nl.NkiTensor,
     sin_cache: nl.NkiTensor,
-    sink: nl.NkiTensor,
+    sink: nl.NkiTensor | None,
     prior_tokens: nl.NkiTensor,
-    qkv_bias: nl.NkiTensor,
-    op_bias: nl.NkiTensor,
+    qkv_bias: nl.NkiTensor | None,
+    op_bias: nl.NkiTensor | None,
     scale: float = 1.0,
     sliding_window: int = 128,
     block_size: int = 128,
     num_q_heads: int = 16,
     num_kv_heads: int = 2,
     d_head: int = 64,
-    k_scale: nl.NkiTensor = None,
-    v_scale: nl.NkiTensor = None,
-    seq_lens: nl.NkiTensor = None,
+    k_scale: nl.NkiTensor | None = None,
+    v_scale: nl.NkiTensor | None = None,
+    seq_lens: nl.NkiTensor | None = None,
 ) -> tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]:
     """QKV projection, RoPE, attention with sinks, output projection and the cache write.
 
@@ -70,36 +66,16 @@ def swa_fused_cte(
     Returns:
         The output [B, S, H] bf16, and `k_cache` and `v_cache` themselves, updated in place.
     """
-    layer = Layer(
-        hidden_states, qkv_weight, op_weight, k_cache, v_cache, block_tables, cos_cache,
-        sin_cache, sink, prior_tokens, qkv_bias, op_bias, k_scale, v_scale, seq_lens,
-    )  # fmt: skip
-    heads = (num_q_heads, num_kv_heads, d_head)
-    shape = check_layer(layer, scale, sliding_window, block_size, heads)
-    check_instruction_limit(shape)
-    plan = plan_prefill(shape, core_index(), core_count(), True)
-
-    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
+    layer = fused_layer(
+        hidden_states,
+        Projection(qkv_weight, qkv_bias),
+        Projection(op_weight, op_bias),
+        CacheArguments(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens),
+        Variant(scale, sliding_window, sink, cos_cache, sin_cache),
+        (num_q_heads, num_kv_heads, d_head),
+        block_size,
+    )
+    check_instruction_limit(layer.shape)
     output = nl.ndarray(hidden_states.shape, dtype=nl.bfloat16, buffer=nl.shared_hbm)
-    stored = output
-    output_weights = None
-    if plan.fuses_output:
-        output_weights = plan_weights(op_weight, op_bias, [(0, shape.hidden)], TILE)
-    else:
-        size = (shape.batch, shape.tokens, num_q_heads * d_head)
-        # trn1 and inf2 refuse shared memory that is not returned.
-        memory = nl.shared_hbm if core_count() > 1 else nl.private_hbm
-        stored = nl.ndarray(size, dtype=nl.bfloat16, buffer=memory)
-
-    for part in plan.passes:
-        source = projected_source(
-            shape, part.heads, hidden_states, qkv_weight, qkv_bias, cos_cache, sin_cache
-        )
-        source.isolates = seq_lens != None
-        run_pass(Ends(shape, source, cache, sink, output_weights, stored, plan.stretch_tiles), part)
-
-    if not plan.fuses_output:
-        if core_count() > 1:
-            nisa.core_barrier(data=stored, cores=(0, 1))
-        project_on_all_cores(output, stored, op_weight, op_bias, shape.batch > 1)
+    prefill_layer(layer, output)
     return output, k_cache, v_cache

@@ -5,7 +5,9 @@ import nki.language as nl
 
 from nkilib.kernels.decode.layer import decode_layer
 from nkilib.kernels.decode.plan import check_decode_limits
-from nkilib.kernels.fused import Layer, check_layer
+from nkilib.kernels.layer import Projection, fused_layer
+from nkilib.kernels.paged.layout import CacheArguments
+from nkilib.kernels.spec.variant import Variant
 
 
 @nki.jit
@@ -18,19 +20,19 @@ def swa_fused_tkg(
     block_tables: nl.NkiTensor,
     cos_cache: nl.NkiTensor,
     sin_cache: nl.NkiTensor,
-    sink: nl.NkiTensor,
+    sink: nl.NkiTensor | None,
     prior_tokens: nl.NkiTensor,
-    qkv_bias: nl.NkiTensor,
-    op_bias: nl.NkiTensor,
+    qkv_bias: nl.NkiTensor | None,
+    op_bias: nl.NkiTensor | None,
     scale: float = 1.0,
     sliding_window: int = 128,
     block_size: int = 128,
     num_q_heads: int = 16,
     num_kv_heads: int = 2,
     d_head: int = 64,
-    k_scale: nl.NkiTensor = None,
-    v_scale: nl.NkiTensor = None,
-    seq_lens: nl.NkiTensor = None,
+    k_scale: nl.NkiTensor | None = None,
+    v_scale: nl.NkiTensor | None = None,
+    seq_lens: nl.NkiTensor | None = None,
 ) -> tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]:
     """`swa_fused_cte` for 1 to 8 new tokens per sequence, with the same arguments and results.
 
@@ -38,13 +40,16 @@ def swa_fused_tkg(
     table is all -1 is idle: it writes nothing. A token that is not finite spoils only its own
     output and that of the later tokens of its sequence.
     """
-    layer = Layer(
-        hidden_states, qkv_weight, op_weight, k_cache, v_cache, block_tables, cos_cache,
-        sin_cache, sink, prior_tokens, qkv_bias, op_bias, k_scale, v_scale, seq_lens,
-    )  # fmt: skip
-    heads = (num_q_heads, num_kv_heads, d_head)
-    shape = check_layer(layer, scale, sliding_window, block_size, heads)
-    check_decode_limits(shape)
+    layer = fused_layer(
+        hidden_states,
+        Projection(qkv_weight, qkv_bias),
+        Projection(op_weight, op_bias),
+        CacheArguments(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens),
+        Variant(scale, sliding_window, sink, cos_cache, sin_cache),
+        (num_q_heads, num_kv_heads, d_head),
+        block_size,
+    )
+    check_decode_limits(layer.shape)
     output = nl.ndarray(hidden_states.shape, dtype=nl.bfloat16, buffer=nl.shared_hbm)
-    decode_layer(shape, layer, output.flatten_dims(0, 1))
+    decode_layer(layer, output.flatten_dims(0, 1))
     return output, k_cache, v_cache

@@ -3,13 +3,13 @@
 import nki
 import nki.language as nl
 
-from nkilib.kernels.arguments import check_lengths, check_paged_inputs
-from nkilib.kernels.cache import describe_cache, load_priors, load_scales, prior_of
-from nkilib.kernels.cache_write import Writer, write_from_hbm
-from nkilib.kernels.geometry import Heads
-from nkilib.kernels.hardware import core_count, core_index
+from nkilib.kernels.paged.block_table import SequenceTable
+from nkilib.kernels.paged.cache import load_priors, load_scales, open_cache_for, prior_of
+from nkilib.kernels.paged.layout import CacheArguments
+from nkilib.kernels.paged.scatter import SequenceWriter, write_from_hbm
 from nkilib.kernels.prefill.plan import token_spans
-from nkilib.kernels.tables import Table
+from nkilib.kernels.spec.heads import HeadRange
+from nkilib.kernels.tile.hardware import core_count, core_index
 
 _HEADS_AT_ONCE = 16  # bounds SBUF whatever the head count
 
@@ -22,24 +22,23 @@ def write_kv_cache(
     v_cache: nl.NkiTensor,
     block_tables: nl.NkiTensor,
     prior_tokens: nl.NkiTensor,
-    k_scale: nl.NkiTensor = None,
-    v_scale: nl.NkiTensor = None,
-    seq_lens: nl.NkiTensor = None,
+    k_scale: nl.NkiTensor | None = None,
+    v_scale: nl.NkiTensor | None = None,
+    seq_lens: nl.NkiTensor | None = None,
 ) -> tuple[nl.NkiTensor, nl.NkiTensor]:
     """Store K and V [B, S, Hkv, d] bf16 after the prior, and return the caches themselves.
 
     The other arguments are those of `swa_fused_cte`.
     """
-    check_paged_inputs(k, v, k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale)
+    given = CacheArguments(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
+    cache = open_cache_for(given, k, v)
     batch, tokens, kv_heads, _ = k.shape
-    check_lengths(seq_lens, batch)
-    cache = describe_cache(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
     load_priors(cache)
     load_scales(cache)
     for span in token_spans(batch, tokens, core_index(), core_count()):
-        table = Table(cache, span.sequence, prior_of(cache, span.sequence), tokens)
+        table = SequenceTable(cache, span.sequence, prior_of(cache, span.sequence), tokens)
         for first in range(0, kv_heads, _HEADS_AT_ONCE):
-            heads = Heads(0, 0, first, min(_HEADS_AT_ONCE, kv_heads - first))
-            writer = Writer(table, heads, tokens, span.first, span.stop)
+            heads = HeadRange(0, 0, first, min(_HEADS_AT_ONCE, kv_heads - first))
+            writer = SequenceWriter(table, heads, span.first, span.stop)
             write_from_hbm(writer, k[span.sequence], v[span.sequence])
     return k_cache, v_cache

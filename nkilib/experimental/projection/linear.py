@@ -1,17 +1,17 @@
 """A linear layer in one kernel: dequantization, product, bias, activation and quantization."""
 
-from typing import Any
-
 import nki
 import nki.language as nl
 
-from nkilib.kernels.arguments import expect, expect_rank
-from nkilib.kernels.formats import inverse_of, is_fp8, largest_code, multiplied_types, native_e4m3
-from nkilib.kernels.linear.epilogue import Epilogue
-from nkilib.kernels.linear.operands import LAYOUTS, Inputs, Matrix
-from nkilib.kernels.linear.tiling import check_size
-from nkilib.kernels.moves import load_broadcast
-from nkilib.kernels.streaming import project
+from nkilib.kernels.matmul.epilogue import Epilogue
+from nkilib.kernels.matmul.operands import LAYOUTS, InputMatrix, WeightMatrix
+from nkilib.kernels.matmul.streaming import project
+from nkilib.kernels.matmul.tiling import check_size
+from nkilib.kernels.spec.checks import expect, expect_rank
+from nkilib.kernels.tile.copies import load_broadcast
+from nkilib.kernels.tile.elementwise import reciprocal
+from nkilib.kernels.tile.formats import is_fp8, largest_code, multiplied_types, native_e4m3
+from nkilib.kernels.tile.types import DType, Tensor
 
 _FLOATS = [nl.bfloat16, nl.float16, nl.float32]
 _ACTIVATIONS = {
@@ -35,12 +35,12 @@ _OUTPUT_FORMATS = {
 def linear(
     x: nl.NkiTensor,
     weight: nl.NkiTensor,
-    bias: nl.NkiTensor = None,
+    bias: nl.NkiTensor | None = None,
     layout: str = "out_in",
     activation: str | None = None,
-    weight_scale: nl.NkiTensor = None,
-    input_scale: nl.NkiTensor = None,
-    output_scale: nl.NkiTensor = None,
+    weight_scale: nl.NkiTensor | None = None,
+    input_scale: nl.NkiTensor | None = None,
+    output_scale: nl.NkiTensor | None = None,
     output_format: str = "float8_e4m3",
     zero_point: int = 0,
 ) -> nl.NkiTensor:
@@ -89,13 +89,13 @@ def linear(
 
     codes = _with_e4m3(weight)
     input_type, weight_type = multiplied_types(x.dtype, codes.dtype, input_scale != None)
-    inputs = Inputs(_with_e4m3(x), input_type)
+    inputs = InputMatrix(_with_e4m3(x), input_type)
     if input_scale != None:
         epilogue.input_scale = load_broadcast(input_scale, 0, 1)
         if x.dtype in _FLOATS:
-            inputs.inverse_scale = inverse_of(epilogue.input_scale)
+            inputs.inverse_scale = reciprocal(epilogue.input_scale)
     stored = _with_e4m3(output) if is_e4m3 else output
-    project(stored, inputs, Matrix(codes, weight_type, layout), epilogue)
+    project(stored, inputs, WeightMatrix(codes, weight_type, layout), epilogue)
     return output
 
 
@@ -103,7 +103,9 @@ def _with_e4m3(tensor: nl.NkiTensor) -> nl.NkiTensor:
     return tensor.view(native_e4m3()) if tensor.dtype == nl.uint8 else tensor
 
 
-def _check_operands(x: Any, weight: Any, layout: str, weight_scale: Any, input_scale: Any) -> int:
+def _check_operands(
+    x: Tensor, weight: Tensor, layout: str, weight_scale: Tensor | None, input_scale: Tensor | None
+) -> int:
     """Returns the number of output features."""
     assert layout in LAYOUTS, f"layout is {layout}; it must be one of {LAYOUTS}"
     expect_rank("x", x, 2, "[tokens, input features]")
@@ -127,7 +129,7 @@ def _check_operands(x: Any, weight: Any, layout: str, weight_scale: Any, input_s
     return columns
 
 
-def _plan_output(epilogue: Epilogue, scale: Any, output_format: str, zero_point: int) -> Any:
+def _plan_output(epilogue: Epilogue, scale: Tensor, output_format: str, zero_point: int) -> DType:
     """Have the epilogue quantize. Returns the dtype of the codes."""
     expect("output_scale", scale, [(1, 1)], [nl.float32])
     assert output_format in list(_OUTPUT_FORMATS.keys()), (
@@ -138,5 +140,5 @@ def _plan_output(epilogue: Epilogue, scale: Any, output_format: str, zero_point:
         assert zero_point == 0, f"zero_point is {zero_point}; it must be 0 for {output_format}"
         epilogue.limit = largest_code(dtype)
     epilogue.zero_point = float(zero_point)
-    epilogue.inverse_output_scale = inverse_of(load_broadcast(scale, 0, 1))
+    epilogue.inverse_output_scale = reciprocal(load_broadcast(scale, 0, 1))
     return dtype

@@ -1,1 +1,1 @@
-"""The stages that only decode needs."""
+"""The schedule for a few new tokens of many sequences. Start at `layer`."""

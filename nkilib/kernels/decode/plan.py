@@ -1,25 +1,28 @@
-"""The decode planner: how few tokens of many sequences are packed to fill the engines' lanes.
+"""The decode planner: how few tokens of many sequences are packed to fill the partitions.
 
-A *cohort* is a run of new tokens whose queries, for one *pack* of KV heads, share a tile: a row
-per (token, KV head, query head). Its keys are gathered in *runs* of consecutive tokens, one run
-to a partition, and a *group* is up to 128 runs. Each row sees one stretch of a group's keys.
+A *head group* is one KV head, or two narrow ones side by side, with their query heads. A *query
+tile* has a row for each token and query head of a head group, for as many tokens as fit. Its keys
+are gathered in *runs* of consecutive tokens, one run to a partition, and a *chunk* is up to 128
+runs.
 """
 
 from dataclasses import dataclass
 
 import nki.language as nl
 
-from nkilib.kernels.geometry import Geometry, group_size, prior_reach
-from nkilib.kernels.hardware import MAX_INSTRUCTIONS, TILE, ceil_div, sbuf_budget, share
+from nkilib.kernels.spec.geometry import Geometry, group_size
+from nkilib.kernels.spec.support import MAX_DECODE_BATCH, MAX_DECODE_BATCH_TOKENS, MAX_DECODE_TOKENS
+from nkilib.kernels.spec.window import prior_reach
+from nkilib.kernels.tile.hardware import MAX_INSTRUCTIONS, TILE, sbuf_budget
+from nkilib.kernels.tile.integers import ceil_div, share
+from nkilib.kernels.tile.types import Span
 
-MAX_TOKENS = 8
-MAX_BATCH_TOKENS = 512  # the moving size of one matmul
 _LONGEST_RUN = 16  # divides every block size
-_GROUP_OVERHEAD = 14  # its gathers and small instructions, as a length of run
-# Below this many keys in all, doing the attention on both cores beats exchanging its halves.
+_CHUNK_OVERHEAD = 14  # its gathers and small instructions, as a length of run
+# Below this many keys in all, doing the attention on both cores beats exchanging its results.
 _KEYS_WORTH_AN_EXCHANGE = 512
-_GROUPS_WORTH_A_MERGE = 4  # merging two halves of a sequence's keys takes as long as one group
-GATHERS_AHEAD = 4  # groups
+_CHUNKS_WORTH_A_SPLIT = 4  # merging two splits takes as long as one chunk
+GATHERS_AHEAD = 4  # chunks
 
 # SBUF per partition.
 _QKV_PIECE_BYTES = 7680
@@ -31,34 +34,32 @@ _LEAST_WORKING_BYTES = _PANEL_BYTES + _OTHER_BYTES + 2 * _QKV_PIECE_BYTES
 
 @dataclass(frozen=True)
 class DecodePlan(nl.NKIObject):
-    pack: int  # KV heads side by side in the array: two 64-wide ones, or one
+    kv_heads: int  # of a head group
     rows_per_token: int
-    cohort_tokens: int
-    cohort_sequences: int
+    tile_tokens: int  # of a query tile
+    tile_sequences: int
     run: int
     runs: int  # per sequence; 0 if no query sees the prior
-    groups: int  # per cohort; more than one only if that is a single sequence
-    group_runs: int  # per sequence and group
-    first_item: int  # this core's share of the (cohort, pack) pairs
-    stop_item: int
+    chunks: int  # per query tile; more than one only if that is a single sequence
+    chunk_runs: int  # per sequence and chunk
+    query_tiles: Span  # this core's, numbered through one head group after another
     is_split: bool  # the other core attends for the rest
-    first_group: int  # this core's share of each pair's groups: all, unless there is but one pair
-    stop_group: int
-    tokens: tuple[int, int]  # those of the sequences that this core attends for
-    written: tuple[int, int]  # the sequences, among them, whose K and V it stores
+    own_chunks: Span  # of each query tile: all, unless split-KV shares the only tile's
+    tokens: Span  # those of the sequences that this core attends for
+    written: Span  # the sequences, among them, whose K and V it stores
     qkv_pieces_ahead: int  # of weights in flight
     output_pieces_ahead: int
 
 
-def _pack_size(shape: Geometry) -> int:
-    has_room = shape.d_head < TILE and 2 * group_size(shape) <= TILE
-    return 2 if has_room and shape.kv_heads % 2 == 0 else 1
+def _group_kv_heads(shape: Geometry) -> int:
+    most = shape.layout.per_tile
+    return most if most * group_size(shape) <= TILE and shape.kv_heads % most == 0 else 1
 
 
-def _cohort_tokens(shape: Geometry, sequences: int) -> int:
+def _tile_tokens(shape: Geometry, sequences: int) -> int:
     """Whole sequences if their rows fit a tile, and otherwise an even part of one."""
     tokens = sequences * shape.tokens
-    rows = _pack_size(shape) * group_size(shape)
+    rows = _group_kv_heads(shape) * group_size(shape)
     while tokens * rows > TILE or (sequences == 1 and shape.tokens % tokens != 0):
         tokens -= 1
     return tokens
@@ -70,17 +71,19 @@ def _runs(shape: Geometry, run: int) -> int:
 
 
 def _cost(shape: Geometry, run: int, most_sequences: int) -> int:
-    """Every pass over a group takes time in proportion to its runs' length, plus a fixed cost."""
+    """Every pass over a chunk takes time in proportion to its runs' length, plus a fixed cost."""
     runs = max(1, _runs(shape, run))
     sequences = max(1, min(most_sequences, TILE // runs))
-    return ceil_div(shape.batch, sequences) * ceil_div(runs, TILE) * (run + _GROUP_OVERHEAD)
+    return ceil_div(shape.batch, sequences) * ceil_div(runs, TILE) * (run + _CHUNK_OVERHEAD)
 
 
 def _bytes_per_token(shape: Geometry) -> int:
     """SBUF per partition that stays: Q, K and V, with the hidden states or else the attention."""
     rows = min(2 * group_size(shape), TILE)
     features = ceil_div((shape.q_heads + 2 * shape.kv_heads) * shape.d_head, TILE)
-    attention = ceil_div(shape.q_heads * shape.d_head, TILE) + 3 * rows  # a pack's Q and sinks
+    attention = (
+        ceil_div(shape.q_heads * shape.d_head, TILE) + 3 * rows
+    )  # a head group's Q and sinks
     return 2 * (features + max(ceil_div(shape.hidden, TILE), attention) + 8)
 
 
@@ -92,19 +95,19 @@ def _staging_bytes(shape: Geometry) -> int:
 def most_decode_tokens(shape: Geometry, sbuf_bytes: int) -> int:
     """How many new tokens, of all sequences together, one call can take."""
     spare = sbuf_bytes - _LEAST_WORKING_BYTES - _staging_bytes(shape)
-    return min(MAX_BATCH_TOKENS, spare // _bytes_per_token(shape))
+    return min(MAX_DECODE_BATCH_TOKENS, spare // _bytes_per_token(shape))
 
 
 def _pipeline_bytes(run: int, is_packed: bool) -> int:
-    """Groups in flight: as gathered, cleaned, transposed, and as scores and probabilities."""
+    """Chunks in flight: as gathered, cleaned, transposed, and as scores and probabilities."""
     return run * TILE * ((2 * GATHERS_AHEAD + 7) * (1 if is_packed else 2) + 28)
 
 
 def check_decode_instructions(shape: Geometry) -> None:
     """Refuse a call whose unrolled program would be too long, by an estimate that errs high."""
     tiles = float(shape.batch) * shape.kv_heads * ceil_div(prior_reach(shape) + TILE, TILE)
-    cohorts = shape.tokens // _cohort_tokens(shape, 1)
-    assert tiles * cohorts * 6.0 / _pack_size(shape) <= MAX_INSTRUCTIONS * 0.9, (
+    query_tiles = shape.tokens // _tile_tokens(shape, 1)
+    assert tiles * query_tiles * 6.0 / _group_kv_heads(shape) <= MAX_INSTRUCTIONS * 0.9, (
         f"hidden_states has a batch of {shape.batch}, which with {shape.kv_heads} KV heads and "
         f"{shape.capacity} positions in block_tables would pass the compiler's limit of "
         f"5,000,000 instructions; split the batch or narrow the table"
@@ -112,14 +115,14 @@ def check_decode_instructions(shape: Geometry) -> None:
 
 
 def check_decode_limits(shape: Geometry) -> None:
-    assert shape.tokens <= MAX_TOKENS, (
+    assert shape.tokens <= MAX_DECODE_TOKENS, (
         f"hidden_states has {shape.tokens} tokens per sequence; the limit for decode is "
-        f"{MAX_TOKENS}, so call swa_fused_cte"
+        f"{MAX_DECODE_TOKENS}, so call swa_fused_cte"
     )
     tokens = shape.batch * shape.tokens
-    assert tokens <= MAX_BATCH_TOKENS and shape.batch <= TILE, (
+    assert tokens <= MAX_DECODE_BATCH_TOKENS and shape.batch <= MAX_DECODE_BATCH, (
         f"hidden_states has {shape.batch} x {shape.tokens} tokens; the limit for decode is a batch "
-        f"of {TILE}, and {MAX_BATCH_TOKENS} tokens in all"
+        f"of {MAX_DECODE_BATCH}, and {MAX_DECODE_BATCH_TOKENS} tokens in all"
     )
     assert group_size(shape) <= TILE, (
         f"num_q_heads is {group_size(shape)} times num_kv_heads; the limit for decode is {TILE}"
@@ -133,8 +136,8 @@ def check_decode_limits(shape: Geometry) -> None:
 
 
 def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> DecodePlan:
-    pack = _pack_size(shape)
-    rows = pack * group_size(shape)
+    kv_heads = _group_kv_heads(shape)
+    rows = kv_heads * group_size(shape)
     sequences = max(1, min(shape.batch, TILE // (rows * shape.tokens)))
     if shape.batch * prior_reach(shape) > _KEYS_WORTH_AN_EXCHANGE:
         sequences = min(sequences, ceil_div(shape.batch, cores))
@@ -146,16 +149,15 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
             run = longer
     runs = _runs(shape, run)
     sequences = max(1, min(sequences, TILE // max(1, runs)))
-    tokens = _cohort_tokens(shape, sequences)
-    groups = max(1, ceil_div(runs, TILE))
-    items = ceil_div(shape.batch * shape.tokens, tokens) * (shape.kv_heads // pack)
-    is_split = cores > 1 and items > 1
-    first, stop = share(items, core, cores) if is_split else (0, items)
-    splits_keys = items == 1 and groups >= _GROUPS_WORTH_A_MERGE
-    first_group, stop_group = share(groups, core, cores) if splits_keys else (0, groups)
+    tokens = _tile_tokens(shape, sequences)
+    chunks = max(1, ceil_div(runs, TILE))
+    query_tiles = ceil_div(shape.batch * shape.tokens, tokens) * (shape.kv_heads // kv_heads)
+    is_split = cores > 1 and query_tiles > 1
+    first, stop = share(query_tiles, core, cores) if is_split else (0, query_tiles)
+    splits_keys = query_tiles == 1 and chunks >= _CHUNKS_WORTH_A_SPLIT
     own = (0, shape.batch)
     written = share(shape.batch, core, cores)
-    if is_split and pack == shape.kv_heads:
+    if is_split and kv_heads == shape.kv_heads:
         own = (
             first * tokens // shape.tokens,
             min(shape.batch, ceil_div(stop * tokens, shape.tokens)),
@@ -165,19 +167,17 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
     qkv_room = spare - _PANEL_BYTES - _staging_bytes(shape) - pipeline // 4
     output_room = spare - max(pipeline, _PANEL_BYTES + pipeline // 4)
     return DecodePlan(
-        pack=pack,
+        kv_heads=kv_heads,
         rows_per_token=rows,
-        cohort_tokens=tokens,
-        cohort_sequences=sequences,
+        tile_tokens=tokens,
+        tile_sequences=sequences,
         run=run,
         runs=runs,
-        groups=groups,
-        group_runs=ceil_div(runs, groups),
-        first_item=first,
-        stop_item=stop,
+        chunks=chunks,
+        chunk_runs=ceil_div(runs, chunks),
+        query_tiles=(first, stop),
         is_split=is_split,
-        first_group=first_group,
-        stop_group=stop_group,
+        own_chunks=share(chunks, core, cores) if splits_keys else (0, chunks),
         tokens=(own[0] * shape.tokens, own[1] * shape.tokens),
         written=written,
         qkv_pieces_ahead=max(1, min(5, qkv_room // _QKV_PIECE_BYTES - 1)),

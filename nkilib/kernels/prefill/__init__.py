@@ -1,1 +1,1 @@
-"""The stages that only prefill needs."""
+"""The schedule for many new tokens: tiles of 128 flow through a pipeline. Start at `layer`."""

@@ -1,95 +1,83 @@
-"""Attention for windows of up to a tile: one block of keys, from two tiles that stay in SBUF."""
+"""Attention for windows of up to a tile: one step of the online softmax, over two tiles of keys."""
 
-from typing import Any
-
-import nki.language as nl
-
-from nkilib.kernels.attention import PIPELINE_DEPTH, Block, Chunk, Pipeline, Softmax, Unit
-from nkilib.kernels.folding import make_fold
-from nkilib.kernels.hardware import TILE, is_gen2
-from nkilib.kernels.lanes import apply, combine, ramp
-from nkilib.kernels.masks import Mask, column_numbers, make_mask
-from nkilib.kernels.prefill.edges import edge_mask, visible_columns
-from nkilib.kernels.prefill.state import (
-    Sequence,
-    Work,
-    filling_array,
-    heads_per_kv_head,
-    query_head,
-    transposed_keys,
+from nkilib.kernels.paged.scratch import feature_major_keys, repeated_keys
+from nkilib.kernels.prefill.state import KVTile, TileState
+from nkilib.kernels.softmax.online import PIPELINE_DEPTH, SoftmaxPipeline
+from nkilib.kernels.softmax.state import (
+    KeySegment,
+    KVChunk,
+    OnlineSoftmax,
+    SoftmaxStep,
+    softmax_step,
 )
-from nkilib.kernels.tasks import Task
+from nkilib.kernels.spec.window import look_back
+from nkilib.kernels.tile.hardware import TILE, is_gen2
+from nkilib.kernels.tile.tasks import Task
+from nkilib.kernels.tile.types import known
 
-_HEADS_PER_UNIT = 4  # their results fill a PSUM bank at d 128
-
-
-def begin_narrow(sequence: Sequence, by_dma: bool) -> None:
-    """Start the history, a list of (K transposed, V), with the prior's last tile."""
-    sequence.history = []
-    if sequence.prior.count > 0:
-        read = sequence.prior.take()
-        sequence.history.append((transposed_keys(filling_array(read.keys), by_dma), read.values))
+_HEADS_PER_STEP = 4  # two pairs, whose scores take half of PSUM
 
 
-def _first_tile_mask(work: Work) -> Mask:
-    """The window also stops at position 0, which lies in the prior's tile if that is short."""
-    first, last = visible_columns(work, -1, 2 * TILE)
-    start = apply(work.sequence.prior.table.origin, nl.multiply, -1.0, nl.add, float(TILE))
-    firsts = combine(start, nl.maximum, 0.0, nl.maximum, ramp(TILE, 1, first, 1, 0))
-    return make_mask(firsts, ramp(TILE, 1, last, 1, 0), 0, 2 * TILE, column_numbers(2 * TILE))
+def take_prior_tile(tile: TileState) -> None:
+    """Start a sequence with the last tile of its prior."""
+    span = tile.span
+    if span.prior.count > 0:
+        prior = span.prior.take()
+        repeated = repeated_keys(tile.qkv.source.shape.layout, prior.keys)
+        span.last_tile = KVTile(feature_major_keys(repeated, tile.by_dma), prior.values)
 
 
-def publish_narrow(work: Work, _: int) -> None:
-    """Add a tile to the history, and make its blocks: one for each KV head."""
-    sequence = work.sequence
-    window = sequence.shape.window
-    own = (transposed_keys(work.array_keys, work.by_dma), work.values)
-    tiles = [own] if window == 1 else sequence.history + [own]
-    sequence.history = [own]
-    if not work.has_queries:
+def make_chunks(tile: TileState) -> None:
+    """Join a tile's keys and values to those of the tile before: a chunk for each KV head."""
+    span = tile.span
+    shape = tile.qkv.source.shape
+    index = tile.qkv.index
+    visible = [KVTile(feature_major_keys(known(tile.repeated_keys), tile.by_dma), tile.values)]
+    if span.last_tile != None and look_back(shape) > 0:
+        visible = [span.last_tile] + visible
+    span.last_tile = visible[-1]
+    if not tile.has_queries:
         return
-    width = len(tiles) * TILE
+    width = len(visible) * TILE
     mask = None
     fold = None
-    if work.tile.index == 0 and window > 1:
-        mask = _first_tile_mask(work)
-    elif is_gen2() and window == TILE:
-        if sequence.masks.get("fold") == None:
-            sequence.masks["fold"] = make_fold()
-        fold = sequence.masks["fold"]
+    if index == 0 and look_back(shape) > 0:
+        mask = span.masks.of_first_tile(span.prior.table.prior)
+    elif is_gen2() and shape.window == TILE:
+        fold = span.masks.fold()
         width = TILE
     else:
-        mask = edge_mask(work, work.tile.index + 1 - len(tiles), width)
-    work.attention = []
-    for head in range(sequence.heads.kv_count):
-        block = Block([Chunk([], width, mask)], [], None, fold)
-        for tile in tiles:
-            block.chunks[0].parts.append(tile[0][:, head, :])
-            block.values.append(tile[1][:, head, :])
-        work.attention.append(block)
+        mask = span.masks.of_tile(index, index + 1 - len(visible), width)
+    for head in range(tile.values.shape[1]):
+        keys = []
+        values = []
+        for pair in visible:
+            keys.append(pair.keys[:, head, :])
+            values.append(pair.values[:, head, :])
+        tile.chunks.append(KVChunk([KeySegment(keys, width, mask)], values, [], fold))
 
 
-def _units(work: Work) -> list[Any]:
-    sequence = work.sequence
-    group = heads_per_kv_head(sequence)
-    units = []
-    for kv_head in range(sequence.heads.kv_count):
-        for first in range(kv_head * group, (kv_head + 1) * group, _HEADS_PER_UNIT):
-            stop = min(first + _HEADS_PER_UNIT, (kv_head + 1) * group)
-            sinks = sequence.negated_sinks[:, first:stop]
-            state = Softmax([], [], sequence.shape.scale, sinks, work.attended[:, first:stop, :])
+def _softmax_steps(tile: TileState) -> list[SoftmaxStep]:
+    queries = known(tile.queries)
+    layout = queries.shape.layout
+    group = queries.output.shape[1] // len(tile.chunks)
+    steps = []
+    for kv_head in range(len(tile.chunks)):
+        for first in range(kv_head * group, (kv_head + 1) * group, _HEADS_PER_STEP):
+            stop = min(first + _HEADS_PER_STEP, (kv_head + 1) * group)
+            sinks = queries.neg_sinks[:, first:stop]
+            state = OnlineSoftmax(queries.variant, [], [], sinks, queries.output[:, first:stop, :])
             for head in range(first, stop):
-                queries, partition = query_head(work, head)
-                state.queries.append(queries)
-                state.first_partitions.append(partition)
-            units.append(Unit(state, work.attention[kv_head], True, True))
-    return units
+                state.queries.append(layout.view(queries.queries, head))
+                state.first_partitions.append(layout.partition(head))
+            steps.append(softmax_step(state, tile.chunks[kv_head], True, True))
+    return steps
 
 
-def narrow_tasks(pipeline: Pipeline, work: Any) -> list[Task]:
-    """One round's attention. However few its units, it completes those of the round before."""
-    units = [] if work == None else _units(work)
-    tasks: list[Task] = []
-    for index in range(max(len(units), PIPELINE_DEPTH)):
-        tasks.extend(pipeline.step(units[index] if index < len(units) else None))
+def narrow_tasks(pipeline: SoftmaxPipeline, tile: TileState | None) -> list[Task]:
+    """One round's attention. However few its steps, it completes those of the round before."""
+    steps = _softmax_steps(tile) if tile != None and tile.has_queries else []
+    tasks = []
+    for index in range(max(len(steps), PIPELINE_DEPTH)):
+        tasks.extend(pipeline.advance(steps[index] if index < len(steps) else None))
     return tasks

@@ -5,260 +5,276 @@ and Scalar engines do the softmax, and the projections of other tiles, which fil
 
     tile i + 3  load       hidden states, transposed
     tile i + 2  project    QKV and RoPE; slots in the cache
-    tile i + 1  publish    Q and K transposed; K and V to the history
+    tile i + 1  transpose  Q and K, for attention
     tile i      attend     (its end spills into round i + 1)
     tile i - 1  write      K and V to the cache
-    tile i - 2  finish     output projection and store
+    tile i - 2  output     output projection and store
 
 A last tile of fewer than 128 tokens is padded with zeros, which causality hides.
 """
 
-from dataclasses import dataclass
-from typing import Any
-
 import nki.language as nl
 
-from nkilib.kernels.attention import Pipeline, negated_sinks
-from nkilib.kernels.cache import (
-    Cache,
-    length_of,
-    load_priors,
-    load_scales,
-    prior_of,
-    wait_for_other_core,
-)
-from nkilib.kernels.cache_write import Writer, finish_write
-from nkilib.kernels.finite import mask_rows
-from nkilib.kernels.geometry import Geometry, first_key_tile, is_narrow, prior_reach
-from nkilib.kernels.hardware import TILE, is_gen2, sbuf
-from nkilib.kernels.lanes import apply, ramp
-from nkilib.kernels.moves import feature_stack, load_broadcast, scalar_copy, transpose_tasks
-from nkilib.kernels.prefill.archive import new_archive, publish_wide
-from nkilib.kernels.prefill.cache_read import PriorReader
-from nkilib.kernels.prefill.narrow import begin_narrow, narrow_tasks, publish_narrow
-from nkilib.kernels.prefill.plan import Pass
-from nkilib.kernels.prefill.state import Sequence, Work, filling_array
-from nkilib.kernels.prefill.token_tiles import (
+from nkilib.kernels.matmul.epilogue import evict_with_bias
+from nkilib.kernels.matmul.products import bank_by_bank, resident_products
+from nkilib.kernels.paged.block_table import SequenceTable, load_entries
+from nkilib.kernels.paged.cache import length_of, load_priors, load_scales, prior_of
+from nkilib.kernels.paged.gather_tokens import PriorReader
+from nkilib.kernels.paged.ordering import wait_for_other_core
+from nkilib.kernels.paged.scatter import SequenceWriter, finish_write
+from nkilib.kernels.paged.scratch import repeated_keys
+from nkilib.kernels.prefill.narrow import make_chunks, narrow_tasks, take_prior_tile
+from nkilib.kernels.prefill.plan import HeadPass
+from nkilib.kernels.prefill.qkv import (
     OPENING_TILES,
-    Source,
-    finish_tasks,
-    load_tasks,
+    load_step,
     new_tile,
-    plan_opening,
+    plan_prologue,
     project_tasks,
+    tile_rows,
 )
-from nkilib.kernels.prefill.wide import plan_sweeps, wide_tasks
-from nkilib.kernels.tables import Table, cover
-from nkilib.kernels.tasks import Task, between, interleave, pause, run, total_weight
+from nkilib.kernels.prefill.state import PassState, SpanState, TileState
+from nkilib.kernels.prefill.wide import add_to_scratch, begin_scratch, wide_tasks
+from nkilib.kernels.softmax.masks import WindowMasks
+from nkilib.kernels.softmax.online import SoftmaxPipeline
+from nkilib.kernels.softmax.scores import negated_sinks
+from nkilib.kernels.softmax.two_pass import QueryTile, plan_two_passes
+from nkilib.kernels.spec.window import first_key_tile, is_narrow, prior_reach
+from nkilib.kernels.tile.copies import dma_task, load_broadcast, scalar_copy
+from nkilib.kernels.tile.elementwise import iota, scalar_op
+from nkilib.kernels.tile.finite import mask_rows
+from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, sbuf
+from nkilib.kernels.tile.tasks import Task, between, interleave, pause, run, task, total_weight
+from nkilib.kernels.tile.transpose import feature_stack, transpose_tasks
+from nkilib.kernels.tile.types import known
+
+_COLUMNS_PER_STORE = 2 * BANK  # 2 KiB per partition, where DMA nears its peak rate
 
 
-@dataclass
-class Ends(nl.NKIObject):
-    """What one pass reads and writes."""
-
-    shape: Geometry
-    source: Source
-    cache: Cache
-    sink: Any  # HBM [batch, query heads], or None
-    output_weights: Any  # Weights; None to store the attention itself
-    output: nl.NkiTensor  # HBM [batch, tokens, hidden size or query heads * d]
-    stretch_tiles: int  # of a wide window's keys
-
-
-def _plan_work(ends: Ends, plan: Pass) -> list[Work]:
-    shape = ends.shape
-    masks: dict[str, Any] = dict()
-    stream: list[Work] = []
+def _plan_tiles(state: PassState, plan: HeadPass) -> list[TileState]:
+    shape = state.source.shape
+    cache = state.cache
+    kv_count = plan.heads.kv_count
+    masks = WindowMasks(shape, dict())
+    tiles: list[TileState] = []
     for span in plan.spans:
-        table = Table(ends.cache, span.sequence, prior_of(ends.cache, span.sequence), shape.tokens)
+        table = SequenceTable(cache, span.sequence, prior_of(cache, span.sequence), shape.tokens)
         prior_tiles = -first_key_tile(shape, 0) if span.first == 0 else 0
         prior = PriorReader(table, plan.heads, prior_tiles, prior_reach(shape), [])
         writer = None
         if plan.writes_cache:
-            writer = Writer(table, plan.heads, shape.tokens, span.first, span.stop)
-        sequence = Sequence(shape, plan.heads, span, prior, writer, masks)
+            writer = SequenceWriter(table, plan.heads, span.first, span.stop)
+        span_state = SpanState(span, prior, writer, masks)
         # Only a narrow window's span starts past 0. It projects the tile before it again.
         for index in range(max(0, span.first - 1), span.stop):
-            tile = new_tile(shape, plan.heads, span.sequence, index, index >= span.first)
-            # At first the DMA engines are busy with weights, and the Tensor engine waits for them.
-            by_dma = not is_gen2() and len(stream) > OPENING_TILES
-            stream.append(Work(sequence, tile, index >= span.first, by_dma))
-    return stream
+            both = sbuf((TILE, 2 * kv_count, shape.d_head), nl.bfloat16)
+            tile = TileState(
+                span=span_state,
+                qkv=new_tile(state.source, span.sequence, index, index >= span.first),
+                has_queries=index >= span.first,
+                # At first the DMA engines are busy with weights, which Tensor waits for anyway.
+                by_dma=not is_gen2() and len(tiles) > OPENING_TILES,
+                keys=both[:, :kv_count, :],
+                values=both[:, kv_count:, :],
+                key_and_value_heads=both,
+                chunks=[],
+            )
+            tiles.append(tile)
+    return tiles
 
 
-def _opens_span(work: Work) -> bool:
-    return work.tile.index == work.sequence.span.first
+def _opens_span(tile: TileState) -> bool:
+    return tile.qkv.index == tile.span.span.first
 
 
-def _load_table(work: Work, _: int) -> None:
-    prior = work.sequence.prior
-    if _opens_span(work):
-        start = (work.tile.index - prior.count) * TILE
-        cover(prior.table, start, start + TILE)
+def _load_table(tile: TileState) -> None:
+    prior = tile.span.prior
+    if _opens_span(tile):
+        start = (tile.qkv.index - prior.count) * TILE
+        load_entries(prior.table, start, start + TILE)
 
 
-def _read_prior(job: tuple[Work, Any], _: int) -> None:
-    work, sink = job
-    sequence = work.sequence
-    if not _opens_span(work):
+def _request_prior(tile: TileState) -> None:
+    span = tile.span
+    source = tile.qkv.source
+    if not _opens_span(tile):
         return
-    sequence.prior.request()
-    load_scales(sequence.prior.table.cache)
-    sinks = None
-    if sink != None:
-        first = sequence.span.sequence * sink.shape[1] + sequence.heads.first_q
-        sinks = load_broadcast(sink, first, sequence.heads.q_count)
-    sequence.negated_sinks = negated_sinks(sinks, TILE, sequence.heads.q_count)
+    span.prior.request()
+    load_scales(span.prior.table.cache)
+    sinks = source.variant.sink
+    if sinks != None:
+        first = tile.qkv.sequence * sinks.shape[1] + source.heads.first_q
+        sinks = load_broadcast(sinks, first, source.heads.q_count)
+    span.neg_sinks = negated_sinks(sinks, source.heads.q_count)
 
 
-def _find_slots(work: Work, _: int) -> None:
-    writer = work.sequence.writer
-    if writer != None and work.has_queries:
-        writer.find_slots(work.tile.index)
-        work.slots = writer.slots
+def _find_slots(tile: TileState) -> None:
+    writer = tile.span.writer
+    if writer != None and tile.has_queries:
+        tile.slots = writer.find_slots(tile.qkv.index)
 
 
-def _begin_history(work: Work, _: int) -> None:
-    sequence = work.sequence
-    if sequence.history != None:
-        return
-    if is_narrow(sequence.shape):
-        begin_narrow(sequence, work.by_dma)
-    else:
-        sequence.history = new_archive(sequence)
+def _begin_sequence(tile: TileState) -> None:
+    if tile.qkv.index == 0 and tile.has_queries:
+        if is_narrow(tile.qkv.source.shape):
+            take_prior_tile(tile)
+        else:
+            begin_scratch(tile)
 
 
-def _zero_padding(work: Work, _: int) -> None:
+def _zero_padding(tile: TileState) -> None:
     """Causality hides the tokens past a sequence's length, but only if they are finite."""
-    sequence = work.sequence
-    length = length_of(sequence.prior.table.cache, sequence.span.sequence, sequence.shape.tokens)
-    offsets = ramp(TILE, 1, work.tile.index * TILE, 1, 0)
-    mask = apply(offsets, nl.less, length, nl.multiply, -1.0, nl.int32)
-    mask_rows(work.tile.features, work.tile.features, mask)
+    table = tile.span.prior.table
+    length = length_of(table.cache, table.sequence, table.tokens)
+    offsets = iota(TILE, 1, tile.qkv.index * TILE, 1, 0)
+    mask = scalar_op(offsets, nl.less, length, nl.multiply, -1.0, nl.int32)
+    mask_rows(tile.qkv.heads, tile.qkv.heads, mask)
 
 
-def _separate_keys(work: Work, _: int) -> None:
-    """K and V outlive Q by several rounds, so they move to a tile of their own."""
-    features = work.tile.features
-    count = work.tile.heads.kv_count
-    both = sbuf((TILE, 2 * count, features.shape[2]), nl.bfloat16)
-    scalar_copy(both, features[:, features.shape[1] - 2 * count :, :])
-    work.keys = both[:, :count, :]
-    work.values = both[:, count:, :]
-    work.array_keys = filling_array(work.keys)
+def _copy_keys_and_values(tile: TileState) -> None:
+    heads = tile.qkv.heads
+    first = heads.shape[1] - tile.key_and_value_heads.shape[1]
+    scalar_copy(tile.key_and_value_heads, heads[:, first:, :])
+    tile.repeated_keys = repeated_keys(tile.qkv.source.shape.layout, tile.keys)
 
 
-def _begin_write(work: Work, _: int) -> None:
-    writer = work.sequence.writer
-    if _opens_span(work) and work.sequence.span.is_shared:
-        wait_for_other_core(work.sequence.prior.table.cache)
-    if writer != None and work.has_queries:
-        work.write = writer.begin(work.tile.index, work.slots, work.keys, work.values)
-    elif writer != None:
-        writer.follow(work.keys)
+def _begin_write(tile: TileState) -> None:
+    span = tile.span
+    if _opens_span(tile) and span.span.is_shared:
+        wait_for_other_core(span.prior.table.cache)
+    if span.writer != None and tile.has_queries:
+        tile.write = span.writer.begin(tile.qkv.index, known(tile.slots), tile.keys, tile.values)
+    elif span.writer != None:
+        span.writer.follow(tile.keys)
 
 
-def _finish_write(work: Work, _: int) -> None:
-    if work.write != None:
-        finish_write(work.write)
-        work.write = None
+def _finish_write(tile: TileState) -> None:
+    if tile.write != None:
+        finish_write(tile.write)
+        tile.write = None
 
 
-def _publish_tasks(ends: Ends, work: Work) -> list[Task]:
-    """Make a tile ready for attention."""
-    tasks: list[Task] = [(1, _separate_keys, work, 0)]
-    if ends.cache.seq_lens != None:
-        tasks = [(1, _zero_padding, work, 0)] + tasks
-    if work.has_queries:
-        count = work.tile.heads.q_count
-        queries = work.tile.features[:, :count, :].flatten_dims(1, 2)
-        work.queries = feature_stack(queries.shape[1])
-        work.attended = sbuf((TILE, count, ends.shape.d_head), nl.bfloat16)
-        tasks.extend(transpose_tasks(work.queries, queries, work.by_dma))
-    if is_narrow(ends.shape):
-        return tasks + [(1, publish_narrow, work, 0), (1, _begin_write, work, 0)]
-    work.attention = plan_sweeps(work, ends.stretch_tiles)
-    tasks.extend([(1, publish_wide, work, 0), (1, _begin_write, work, 0)])
-    return tasks + work.attention.first[0]
+def _transposing_tasks(state: PassState, tile: TileState) -> list[Task]:
+    """Make a projected tile ready for attention."""
+    source = state.source
+    shape = source.shape
+    tasks = [] if state.cache.lengths == None else [task(_zero_padding, tile)]
+    tasks.append(task(_copy_keys_and_values, tile))
+    if tile.has_queries:
+        count = source.heads.q_count
+        tile.queries = QueryTile(
+            shape=shape,
+            variant=source.variant,
+            index=tile.qkv.index,
+            queries=feature_stack(count * shape.d_head),
+            neg_sinks=known(tile.span.neg_sinks),
+            output=sbuf((TILE, count, shape.d_head), nl.bfloat16),
+            masks=tile.span.masks,
+        )
+        token_major = tile.qkv.heads[:, :count, :].flatten_dims(1, 2)
+        tasks.extend(transpose_tasks(tile.queries.queries, token_major, tile.by_dma))
+    if is_narrow(shape):
+        return tasks + [task(make_chunks, tile), task(_begin_write, tile)]
+    tile.passes = plan_two_passes(known(tile.queries), known(tile.span.scratch), state.chunk_tiles)
+    return tasks + [task(add_to_scratch, tile), task(_begin_write, tile)] + tile.passes.first.loads
 
 
-def _at(stream: list[Work], index: int) -> Any:
-    return stream[index] if index >= 0 and index < len(stream) else None
+def _output_tasks(state: PassState, tile: TileState) -> tuple[list[Task], list[Task]]:
+    """Project a tile's attention, if there are weights, and store it. Returns two phases."""
+    queries = known(tile.queries)
+    count = tile.qkv.count
+    attention = queries.output[:count].flatten_dims(1, 2)
+    rows = tile_rows(state.output, tile.qkv)
+    weights = state.output_weights
+    if weights == None:
+        first = state.source.heads.first_q * queries.shape.d_head
+        return [dma_task(rows[:, first : first + attention.shape[1]], attention)], []
+    stack = feature_stack(attention.shape[1])[:, :, :count]
+    tasks = []
+    for start in range(0, rows.shape[1], _COLUMNS_PER_STORE):
+        stop = min(rows.shape[1], start + _COLUMNS_PER_STORE)
+        result = sbuf((count, stop - start), rows.dtype)
+        products = resident_products(result, stack, weights, start, evict_with_bias, weights.bias)
+        tasks.extend(bank_by_bank(products))
+        tasks.append(dma_task(rows[:, start:stop], result))
+    return transpose_tasks(stack, attention, not is_gen2()), tasks
 
 
-def _filler_tasks(ends: Ends, stream: list[Work], now: int) -> list[Task]:
+def _at(tiles: list[TileState], index: int) -> TileState | None:
+    return tiles[index] if index >= 0 and index < len(tiles) else None
+
+
+def _other_tasks(state: PassState, tiles: list[TileState], now: int) -> list[Task]:
     """Everything in a round but attention."""
-    loading = _at(stream, now + 3)
-    projecting = _at(stream, now + 2) if now + 2 >= OPENING_TILES else None
-    publishing = _at(stream, now + 1)
-    writing = _at(stream, now - 1)  # late, so that its small DMAs have long arrived
-    finishing = _at(stream, now - 2)
-    opening: list[Task] = []
+    loading = _at(tiles, now + 3)
+    projecting = _at(tiles, now + 2) if now + 2 >= OPENING_TILES else None
+    transposing = _at(tiles, now + 1)
+    writing = _at(tiles, now - 1)  # late, so that its small DMAs have long arrived
+    leaving = _at(tiles, now - 2)
+    loads: list[Task] = []
     early: list[Task] = []  # short tasks, dealt among the QKV matmuls
     late: list[Task] = []  # and among those of the output projection
     qkv: list[Task] = []
     output: list[Task] = []
     if loading != None:
-        opening, late = load_tasks(ends.source, loading.tile)
-        opening.append((1, _load_table, loading, 0))
-    if publishing != None:
-        early = _publish_tasks(ends, publishing)
+        step = load_step(loading.qkv)
+        loads = step.loads + [task(_load_table, loading)]
+        late = step.work
+    if transposing != None:
+        early = _transposing_tasks(state, transposing)
     if writing != None:
-        late = [(1, _finish_write, writing, 0)] + late
+        late = [task(_finish_write, writing)] + late
     if projecting != None:
-        matmuls, owed = project_tasks(ends.source, projecting.tile)
-        qkv = [(1, _read_prior, (projecting, ends.sink), 0)] + matmuls
-        late = owed + late
-        late.extend([(1, _find_slots, projecting, 0), (1, _begin_history, projecting, 0)])
-    if finishing != None and finishing.has_queries:
-        before, output = finish_tasks(
-            finishing.tile, finishing.attended, ends.output_weights, ends.output
-        )
+        matmuls, owed = project_tasks(projecting.qkv)
+        qkv = [task(_request_prior, projecting)] + matmuls
+        late = owed + late + [task(_find_slots, projecting), task(_begin_sequence, projecting)]
+    if leaving != None and leaving.has_queries:
+        before, output = _output_tasks(state, leaving)
         early = early + before if is_gen2() else before + early
-    return opening + interleave(qkv, early) + interleave(output, late)
+    return loads + interleave(qkv, early) + interleave(output, late)
 
 
-def _open_pass(ends: Ends, stream: list[Work]) -> list[Task]:
+def _run_prologue(state: PassState, tiles: list[TileState]) -> list[Task]:
     """Project the first tile, and return what is left of the second.
 
     DMAs queue, so the small ones go between those of the weights.
     """
-    tiles = []
-    for work in stream:
-        tiles.append(work.tile)
-    opening = plan_opening(ends.source, tiles)
-    last_loads = len(opening.loads) - len(opening.loads) // 4
-    run(opening.loads[:1])
-    for work in stream:
-        _load_table(work, 0)
-    run(opening.loads[1:last_loads])
-    for work in stream:
-        _read_prior((work, ends.sink), 0)
-    run(opening.loads[last_loads:])
-    for work in stream:
-        _find_slots(work, 0)
-    run(opening.shared)
-    for work in stream:
-        _begin_history(work, 0)
-    run(opening.endings[0])
-    return opening.endings[1] if len(stream) > 1 else []
+    projections = []
+    for tile in tiles:
+        projections.append(tile.qkv)
+    prologue = plan_prologue(state.source, projections)
+    last_loads = len(prologue.loads) - len(prologue.loads) // 4
+    run(prologue.loads[:1])
+    for tile in tiles:
+        _load_table(tile)
+    run(prologue.loads[1:last_loads])
+    for tile in tiles:
+        _request_prior(tile)
+    run(prologue.loads[last_loads:])
+    for tile in tiles:
+        _find_slots(tile)
+    run(prologue.shared)
+    for tile in tiles:
+        _begin_sequence(tile)
+    run(prologue.endings[0])
+    return prologue.endings[1] if len(tiles) > 1 else []
 
 
-def run_pass(ends: Ends, plan: Pass) -> None:
-    load_priors(ends.cache)
-    stream = _plan_work(ends, plan)
-    second_tile = _open_pass(ends, between(stream, 0, OPENING_TILES))
-    run(interleave(second_tile, _filler_tasks(ends, stream, -1)))
-    pipeline = Pipeline()
-    for now in range(len(stream) + 2):
-        work = _at(stream, now)
-        if is_narrow(ends.shape):
-            attention = narrow_tasks(pipeline, work if work != None and work.has_queries else None)
+def run_pass(state: PassState, plan: HeadPass) -> None:
+    load_priors(state.cache)
+    tiles = _plan_tiles(state, plan)
+    second_tile = _run_prologue(state, between(tiles, 0, OPENING_TILES))
+    run(interleave(second_tile, _other_tasks(state, tiles, -1)))
+    pipeline = SoftmaxPipeline()
+    for now in range(len(tiles) + 2):
+        tile = _at(tiles, now)
+        if is_narrow(state.source.shape):
+            attention = narrow_tasks(pipeline, tile)
         else:
-            attention = wide_tasks(work, _at(stream, now - 1))
-        if work == None:
+            attention = wide_tasks(tile, _at(tiles, now - 1))
+        if tile == None:
             attention.append(pause(total_weight(attention)))  # the last tile's projection waits
-        tasks = interleave(_filler_tasks(ends, stream, now), attention)
-        if now == 0 and ends.output_weights != None:
-            tasks = interleave(tasks, ends.output_weights.loads + ends.output_weights.bias_loads)
+        tasks = interleave(_other_tasks(state, tiles, now), attention)
+        if now == 0 and state.output_weights != None:
+            tasks = interleave(tasks, state.output_weights.loads)
         run(tasks)

@@ -4,22 +4,18 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from nkilib.kernels.geometry import (
-    Geometry,
-    Heads,
-    all_heads,
-    first_key_tile,
-    group_size,
-    is_narrow,
-)
-from nkilib.kernels.hardware import BANK, MAX_INSTRUCTIONS, TILE, ceil_div, sbuf_budget, share
-from nkilib.kernels.projection import resident_bytes
+from nkilib.kernels.matmul.weights import resident_bytes
+from nkilib.kernels.spec.geometry import Geometry, all_heads, group_size
+from nkilib.kernels.spec.heads import HeadRange
+from nkilib.kernels.spec.window import first_key_tile, is_narrow
+from nkilib.kernels.tile.hardware import BANK, MAX_INSTRUCTIONS, TILE, sbuf_budget
+from nkilib.kernels.tile.integers import ceil_div, share
 
 _SMALL_TILES_BYTES = 6144  # slots, masks, statistics, and RoPE's tables and products
 
 
 @dataclass(frozen=True)
-class Span(nl.NKIObject):
+class TileSpan(nl.NKIObject):
     """Consecutive token tiles of one sequence."""
 
     sequence: int
@@ -29,27 +25,27 @@ class Span(nl.NKIObject):
 
 
 @dataclass(frozen=True)
-class Pass(nl.NKIObject):
-    """One sweep over the tokens with some heads' weights resident."""
+class HeadPass(nl.NKIObject):
+    """One pass over the tokens with some heads' weights resident."""
 
-    heads: Heads
-    spans: list[Span]
+    heads: HeadRange
+    spans: list[TileSpan]
     writes_cache: bool
 
 
 @dataclass(frozen=True)
-class Plan(nl.NKIObject):
-    passes: list[Pass]  # of this core
-    stretch_tiles: int  # of a wide window's keys in SBUF at once: more spread fixed costs
+class PrefillPlan(nl.NKIObject):
+    passes: list[HeadPass]  # of this core
+    chunk_tiles: int  # of a wide window's keys in SBUF at once: more spread fixed costs
     fuses_output: bool  # otherwise the passes store attention, and one projection follows them
 
 
-def _stretch_choices(shape: Geometry) -> list[int]:
+def _chunk_choices(shape: Geometry) -> list[int]:
     """Best first."""
     return [0] if is_narrow(shape) else [16, 8]
 
 
-def sbuf_bytes(shape: Geometry, heads: Heads, stretch: int, fuses_output: bool) -> int:
+def sbuf_bytes(shape: Geometry, heads: HeadRange, chunk: int, fuses_output: bool) -> int:
     """A pass's SBUF per partition, from above. A test holds this against the simulator."""
     q_bytes = heads.q_count * shape.d_head * 2
     kv_bytes = heads.kv_count * shape.d_head * 2
@@ -62,9 +58,9 @@ def sbuf_bytes(shape: Geometry, heads: Heads, stretch: int, fuses_output: bool) 
         # and two more tiles the size of Q, since a tile's last heads end in the next round.
         attention = 4 * 2 * TILE * 16 + 2 * q_bytes
     else:
-        # A strip of probabilities, two stretches of keys for each sweep and two of values.
-        attention = stretch * (BANK * 2 + 4 * TILE * 2 + 2 * (shape.d_head + 1) * 2)
-        # Queries with their maxima, for a tile and one more KV head; and that head's P V.
+        # Four heads' probabilities, two chunks of keys for each softmax pass and two of values.
+        attention = chunk * (BANK * 2 + 4 * TILE * 2 + 2 * (shape.d_head + 1) * 2)
+        # Queries with their row max, for a tile and one more KV head; and that head's P V.
         group = heads.q_count // heads.kv_count
         attention += 3 * BANK * 2 + (heads.q_count + group) * TILE * 2
         attention += group * (shape.d_head + 1) * 4
@@ -74,82 +70,84 @@ def sbuf_bytes(shape: Geometry, heads: Heads, stretch: int, fuses_output: bool) 
     return total + max(attention, inputs)
 
 
-def _fits(shape: Geometry, heads: Heads, stretch: int, fuses_output: bool) -> bool:
-    return sbuf_bytes(shape, heads, stretch, fuses_output) <= sbuf_budget()
+def _fits(shape: Geometry, heads: HeadRange, chunk: int, fuses_output: bool) -> bool:
+    return sbuf_bytes(shape, heads, chunk, fuses_output) <= sbuf_budget()
 
 
-def token_spans(batch: int, tokens: int, core: int, cores: int) -> list[Span]:
-    """This core's half of all tiles. A sequence cut in two comes first on both cores."""
+def token_spans(batch: int, tokens: int, core: int, cores: int) -> list[TileSpan]:
+    """This core's share of all tiles. A sequence cut in two comes first on both cores."""
     tiles = ceil_div(tokens, TILE)
     first, stop = share(batch * tiles, core, cores)
-    spans: list[Span] = []
+    spans: list[TileSpan] = []
     for sequence in range(first // tiles, ceil_div(stop, tiles)):
         start = max(0, first - sequence * tiles)
         end = min(tiles, stop - sequence * tiles)
         if end - start < tiles:
-            spans = [Span(sequence, start, end, True)] + spans
+            spans = [TileSpan(sequence, start, end, True)] + spans
         else:
-            spans.append(Span(sequence, start, end, False))
+            spans.append(TileSpan(sequence, start, end, False))
     return spans
 
 
-def _whole_sequences(shape: Geometry, is_shared: bool) -> list[Span]:
+def _whole_sequences(shape: Geometry, is_shared: bool) -> list[TileSpan]:
     spans = []
     for sequence in range(shape.batch):
-        spans.append(Span(sequence, 0, ceil_div(shape.tokens, TILE), is_shared))
+        spans.append(TileSpan(sequence, 0, ceil_div(shape.tokens, TILE), is_shared))
     return spans
 
 
-def _whole_group_passes(shape: Geometry, stretch: int, first: int, stop: int) -> list[Pass]:
+def _whole_group_passes(shape: Geometry, chunk: int, first: int, stop: int) -> list[HeadPass]:
     """As few passes as fit over KV heads first:stop; none if even one head does not fit."""
     group = group_size(shape)
     most = stop - first
-    while most > 0 and not _fits(shape, Heads(0, most * group, 0, most), stretch, False):
+    while most > 0 and not _fits(shape, HeadRange(0, most * group, 0, most), chunk, False):
         most -= 1
     passes = []
     count = ceil_div(stop - first, most) if most > 0 else 0
     for index in range(count):
         start, end = share(stop - first, index, count)
-        heads = Heads((first + start) * group, (end - start) * group, first + start, end - start)
-        passes.append(Pass(heads, _whole_sequences(shape, False), True))
+        heads = HeadRange(
+            (first + start) * group, (end - start) * group, first + start, end - start
+        )
+        passes.append(HeadPass(heads, _whole_sequences(shape, False), True))
     return passes
 
 
 def _split_group_passes(
-    shape: Geometry, stretch: int, heads: Heads, writes_cache: bool, is_shared: bool
-) -> list[Pass]:
+    shape: Geometry, chunk: int, heads: HeadRange, writes_cache: bool, is_shared: bool
+) -> list[HeadPass]:
     """Passes over some query heads of one KV head. Each reads the prior, so the last one writes."""
     most = heads.q_count
-    while most > 1 and not _fits(shape, Heads(0, most, 0, 1), stretch, False):
+    while most > 1 and not _fits(shape, HeadRange(0, most, 0, 1), chunk, False):
         most -= 1
     count = ceil_div(heads.q_count, most)
     passes = []
     for index in range(count):
         start, end = share(heads.q_count, index, count)
         is_last = index == count - 1
-        part = Heads(heads.first_q + start, end - start, heads.first_kv, 1)
+        part = HeadRange(heads.first_q + start, end - start, heads.first_kv, 1)
         spans = _whole_sequences(shape, is_shared and is_last)
-        passes.append(Pass(part, spans, writes_cache and is_last))
+        passes.append(HeadPass(part, spans, writes_cache and is_last))
     return passes
 
 
-def _head_passes(shape: Geometry, stretch: int, core: int, cores: int) -> list[Pass]:
+def _head_passes(shape: Geometry, chunk: int, core: int, cores: int) -> list[HeadPass]:
     group = group_size(shape)
     if shape.kv_heads < cores and group > 1:
         first, stop = share(group, core, cores)
         return _split_group_passes(
-            shape, stretch, Heads(first, stop - first, 0, 1), core == 0, True
+            shape, chunk, HeadRange(first, stop - first, 0, 1), core == 0, True
         )
     first, stop = share(shape.kv_heads, core, cores)
-    passes = _whole_group_passes(shape, stretch, first, stop)
+    passes = _whole_group_passes(shape, chunk, first, stop)
     if len(passes) == 0:
         for head in range(first, stop):
-            heads = Heads(head * group, group, head, 1)
-            passes.extend(_split_group_passes(shape, stretch, heads, True, False))
+            heads = HeadRange(head * group, group, head, 1)
+            passes.extend(_split_group_passes(shape, chunk, heads, True, False))
     return passes
 
 
-def plan_prefill(shape: Geometry, core: int, cores: int, has_output: bool) -> Plan:
+def plan_prefill(shape: Geometry, core: int, cores: int, has_output: bool) -> PrefillPlan:
     """Plan one core's work.
 
     If all weights fit, one pass does everything, and two cores split the tokens. Otherwise, and
@@ -157,40 +155,44 @@ def plan_prefill(shape: Geometry, core: int, cores: int, has_output: bool) -> Pl
     """
     tiles = shape.batch * ceil_div(shape.tokens, TILE)
     splits_tokens = cores == 1 or (is_narrow(shape) and tiles >= cores)
-    for stretch in _stretch_choices(shape):
-        if has_output and splits_tokens and _fits(shape, all_heads(shape), stretch, True):
-            return Plan(
-                [Pass(all_heads(shape), token_spans(shape.batch, shape.tokens, core, cores), True)],
-                stretch,
+    for chunk in _chunk_choices(shape):
+        if has_output and splits_tokens and _fits(shape, all_heads(shape), chunk, True):
+            return PrefillPlan(
+                [
+                    HeadPass(
+                        all_heads(shape), token_spans(shape.batch, shape.tokens, core, cores), True
+                    )
+                ],
+                chunk,
                 True,
             )
-    for stretch in _stretch_choices(shape):
-        if _fits(shape, Heads(0, group_size(shape), 0, 1), stretch, False):
-            return Plan(_head_passes(shape, stretch, core, cores), stretch, False)
-    stretch = _stretch_choices(shape)[-1]
-    assert _fits(shape, Heads(0, 1, 0, 1), stretch, False), (
+    for chunk in _chunk_choices(shape):
+        if _fits(shape, HeadRange(0, group_size(shape), 0, 1), chunk, False):
+            return PrefillPlan(_head_passes(shape, chunk, core, cores), chunk, False)
+    chunk = _chunk_choices(shape)[-1]
+    assert _fits(shape, HeadRange(0, 1, 0, 1), chunk, False), (
         f"hidden_states has a hidden size of {shape.hidden}; that is past the limit at which one "
         f"head's weights fit the {sbuf_budget()} bytes of an SBUF partition"
     )
-    return Plan(_head_passes(shape, stretch, core, cores), stretch, False)
+    return PrefillPlan(_head_passes(shape, chunk, core, cores), chunk, False)
 
 
-def reading_only(plan: Pass) -> Pass:
+def reading_only(plan: HeadPass) -> HeadPass:
     """A pass over whole sequences that leaves the cache alone, and so need not wait for a core."""
     spans = []
     for span in plan.spans:
-        spans.append(Span(span.sequence, span.first, span.stop, False))
-    return Pass(plan.heads, spans, False)
+        spans.append(TileSpan(span.sequence, span.first, span.stop, False))
+    return HeadPass(plan.heads, spans, False)
 
 
-def plan_projection(shape: Geometry, core: int, cores: int) -> list[Pass]:
+def plan_projection(shape: Geometry, core: int, cores: int) -> list[HeadPass]:
     """Plan one core's share of a QKV projection without attention."""
     spans = token_spans(shape.batch, shape.tokens, core, cores)
     passes = []
     if len(spans) > 0:
         alone = plan_prefill(shape, 0, 1, False)
         for part in alone.passes:
-            passes.append(Pass(part.heads, spans, False))
+            passes.append(HeadPass(part.heads, spans, False))
     return passes
 
 

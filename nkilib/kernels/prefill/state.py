@@ -1,81 +1,69 @@
-"""The records that prefill's stages share. Tiles of 128 tokens are numbered from the first new one.
-
-The prior's tiles are negative, and end flush against the new tokens: every edge of the window is
-then known at compile time, and only the start of the prior is not.
-"""
+"""What prefill keeps for a pass, for each sequence in it, and for each tile of tokens."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import nki.language as nl
 
-from nkilib.kernels.geometry import Geometry, Heads, group_size
-from nkilib.kernels.hardware import TILE, sbuf
-from nkilib.kernels.moves import feature_stack, repeat, scalar_copy, transpose_tasks
-from nkilib.kernels.prefill.cache_read import PriorReader
-from nkilib.kernels.prefill.plan import Span
-from nkilib.kernels.prefill.token_tiles import TokenTile
-from nkilib.kernels.tasks import run
+from nkilib.kernels.matmul.weights import Weights
+from nkilib.kernels.paged.cache import PagedCache
+from nkilib.kernels.paged.gather_tokens import PriorReader
+from nkilib.kernels.paged.scatter import CacheWrite, SequenceWriter
+from nkilib.kernels.paged.scratch import KVScratch
+from nkilib.kernels.paged.slots import SlotMapping
+from nkilib.kernels.prefill.plan import TileSpan
+from nkilib.kernels.prefill.qkv import QKVSource, QKVTile
+from nkilib.kernels.softmax.masks import WindowMasks
+from nkilib.kernels.softmax.state import KVChunk
+from nkilib.kernels.softmax.two_pass import QueryTile, TwoPasses
+from nkilib.kernels.tile.types import Tensor
 
 
 @dataclass
-class Sequence(nl.NKIObject):
-    """One span of one sequence, in one pass."""
+class PassState(nl.NKIObject):
+    """What one pass reads and writes."""
 
-    shape: Geometry
-    heads: Heads
-    span: Span
+    source: QKVSource
+    cache: PagedCache
+    output_weights: Weights | None  # None to store the attention itself
+    output: Tensor  # HBM [batch, tokens, hidden size or query heads * d]
+    chunk_tiles: int  # of a wide window's keys in SBUF at once
+
+
+@dataclass
+class KVTile(nl.NKIObject):
+    """128 keys and values, as a narrow window keeps them in SBUF."""
+
+    keys: Tensor  # `feature_major_keys`
+    values: Tensor  # [128 (key), KV heads, d]
+
+
+@dataclass
+class SpanState(nl.NKIObject):
+    """Consecutive tiles of one sequence."""
+
+    span: TileSpan
     prior: PriorReader
-    writer: Any  # None if the pass leaves the cache alone
-    masks: dict[str, Any]  # those that do not depend on the prior, shared by all sequences
-    history: Any = None  # keys and values so far, as `narrow` or `wide` keeps them
-    negated_sinks: Any = None  # SBUF [128, heads of the pass]
+    writer: SequenceWriter | None  # None if the pass leaves the cache alone
+    masks: WindowMasks
+    neg_sinks: Tensor | None = None  # SBUF [128, heads of the pass]
+    last_tile: KVTile | None = None  # for a narrow window
+    scratch: KVScratch | None = None  # for a wide one
 
 
 @dataclass
-class Work(nl.NKIObject):
-    """One tile on its way. A tile before its span's first gives only keys and values."""
+class TileState(nl.NKIObject):
+    """One tile of tokens. A tile before its span's first gives only keys and values."""
 
-    sequence: Sequence
-    tile: TokenTile
+    span: SpanState
+    qkv: QKVTile
     has_queries: bool
     by_dma: bool  # how Q and K are transposed
-    queries: Any = None  # SBUF [128 (d, of one or two heads), tiles, 128 (token)]
-    keys: Any = None  # SBUF [128 (token), KV heads, d]
-    values: Any = None
-    array_keys: Any = None  # see `filling_array`
-    attention: Any = None  # as `narrow` or `wide` plans it
-    attended: Any = None  # SBUF [128 (token), heads, d]
-    slots: Any = None
-    write: Any = None
-
-
-def heads_per_kv_head(sequence: Sequence) -> int:
-    return min(group_size(sequence.shape), sequence.heads.q_count)
-
-
-def query_head(work: Work, head: int) -> tuple[nl.NkiTensor, int]:
-    """One head's queries as [d, 128], and the partition at which they start."""
-    d_head = work.sequence.shape.d_head
-    tile, half = divmod(head, TILE // d_head)
-    return work.queries[half * d_head : (half + 1) * d_head, tile, :], half * d_head
-
-
-def filling_array(keys: nl.NkiTensor) -> nl.NkiTensor:
-    """[128 (token), KV heads * 128] from [128, KV heads, d].
-
-    A 64-wide query head may sit in either half of the array, so its keys go in both.
-    """
-    _, count, d_head = keys.shape
-    if d_head < TILE:
-        doubled = sbuf((TILE, count, 2, d_head), nl.bfloat16)
-        scalar_copy(doubled, repeat(keys, 2, 2))
-        keys = doubled
-    return keys.reshape((TILE, count * TILE))
-
-
-def transposed_keys(array_keys: nl.NkiTensor, by_dma: bool) -> nl.NkiTensor:
-    """[128 (d), KV heads, 128 (key)] from what `filling_array` returns."""
-    result = feature_stack(array_keys.shape[1])
-    run(transpose_tasks(result, array_keys, by_dma))
-    return result
+    keys: Tensor  # SBUF [128 (token), KV heads, d]: they outlive Q, so they are copied out
+    values: Tensor
+    key_and_value_heads: Tensor  # both, side by side
+    chunks: list[KVChunk]  # for a narrow window, per KV head
+    repeated_keys: Tensor | None = None
+    queries: QueryTile | None = None
+    passes: TwoPasses | None = None  # for a wide window
+    slots: SlotMapping | None = None
+    write: CacheWrite | None = None

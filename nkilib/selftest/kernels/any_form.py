@@ -6,7 +6,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import TILE
+from nkilib.kernels.tile.hardware import TILE
 from nkilib.selftest.kernels.tiles import in_scratch, loaded, published
 
 HALF = TILE // 2

@@ -4,7 +4,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import TILE, is_gen2, psum
+from nkilib.kernels.tile.hardware import TILE, is_gen2, psum
 from nkilib.selftest.kernels.tiles import in_scratch, loaded, published
 
 RUN = 4  # consecutive rows that one index gathers

@@ -3,7 +3,7 @@
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hardware import TILE, core_count, core_index
+from nkilib.kernels.tile.hardware import TILE, core_count, core_index
 
 
 def loaded(source: nl.NkiTensor) -> nl.NkiTensor:

@@ -1,0 +1,206 @@
+"""The first stage of decode: Q, K and V of all new tokens, feature-major.
+
+With few tokens the weights are the stationary operand. The result then has a feature per
+partition, so the Vector engine's passes over it are short, and Q and K need no transpose. Two
+cores split the input features, which reads each weight once in whole rows, and add their sums.
+"""
+
+from dataclasses import dataclass
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.hooks.input import load_input
+from nkilib.kernels.hooks.qk import ProjectedQK, transform_qk
+from nkilib.kernels.layer import FusedLayer
+from nkilib.kernels.matmul.products import Term, accumulate
+from nkilib.kernels.matmul.rope import RopeTables, transpose_tables
+from nkilib.kernels.matmul.weights import SLICES_PER_LOAD, weight_piece
+from nkilib.kernels.tile.copies import as_bulk, dma_task, fill_task, from_other_core, scalar_copy
+from nkilib.kernels.tile.hardware import BANK, TILE, core_count, own_range, psum, sbuf
+from nkilib.kernels.tile.integers import ceil_div
+from nkilib.kernels.tile.tasks import PipelineStep, indexed_task, run, task
+from nkilib.kernels.tile.transpose import feature_stack, slice_spans
+from nkilib.kernels.tile.types import Span, Tensor, known
+
+_PANEL_TILES = 10  # 2.5 KiB of each weight row per DMA descriptor
+_PANEL_ELEMENTS = 2048  # per partition, which bounds the fp32 sums of many tokens
+
+
+@dataclass
+class DecodeQKV(nl.NKIObject):
+    """Heads are numbered through Q, then K, then V, and lie as the `HeadLayout` says."""
+
+    layer: FusedLayer
+    heads: Tensor  # SBUF [128 (feature), tiles, this core's tokens] bf16
+    tokens: Span  # this core's: it projects all, but goes on with these alone
+    inputs: Tensor  # SBUF [128 (input feature), slices, all tokens]: this core's features
+    is_split: bool
+    token_major_tables: list[Tensor]  # per 128 tokens, SBUF [tokens, cos and sin, d]
+    tables: Tensor  # SBUF [128 (feature), cos and sin, all tokens]
+
+
+@dataclass
+class QKVPanel(nl.NKIObject):
+    """Some tiles of features while they are summed."""
+
+    qkv: DecodeQKV
+    first_tile: int
+    sums: Tensor  # SBUF [128, or fewer for a last odd head; tiles, tokens] fp32
+    pieces: list[list[Term]]  # per DMA of weights, per slice: all the panel's columns, and inputs
+    received: Tensor | None = None  # the other core's sums
+
+
+def _add_piece(panel: QKVPanel, piece: int) -> None:
+    width, tiles, tokens = panel.sums.shape
+    slices = panel.pieces[piece]
+    # Only the results of single matmuls may share a bank (rule R1).
+    step = BANK // tokens if len(slices) == 1 else 1
+    for first in range(0, tiles, step):
+        stop = min(tiles, first + step)
+        bank = psum((width, stop - first, tokens))
+        for tile in range(first, stop):
+            terms = []
+            for term in slices:
+                terms.append((term[0][:, tile * width : (tile + 1) * width], term[1]))
+            accumulate(bank[:, tile - first, :], terms)
+        sums = panel.sums[:, first:stop, :]
+        if piece == 0:
+            scalar_copy(sums, bank)
+        else:
+            nisa.tensor_tensor(dst=sums, data1=bank, data2=sums, op=nl.add)
+
+
+def _transpose_tables(qkv: DecodeQKV) -> None:
+    start = 0
+    for tables in qkv.token_major_tables:
+        transpose_tables(qkv.tables[:, :, start : start + tables.shape[0]], tables)
+        start += TILE
+
+
+def _exchange_panel(panel: QKVPanel) -> None:
+    if panel.qkv.is_split:
+        panel.received = from_other_core(panel.sums)
+
+
+def _finish_panel(panel: QKVPanel) -> None:
+    """V is copied out as it is, and Q and K go through their hook."""
+    qkv = panel.qkv
+    shape = qkv.layer.shape
+    width, tiles, _ = panel.sums.shape
+    own = slice(qkv.tokens[0], qkv.tokens[1])
+    # An operand in PSUM doubles the Vector engine's rate, here and in RoPE's products.
+    sums = psum((width, tiles, qkv.heads.shape[2]))
+    nisa.tensor_copy(dst=sums, src=panel.sums[:, :, own], engine=nisa.engine.vector)
+    if panel.received != None:
+        nisa.tensor_tensor(dst=sums, data1=sums, data2=panel.received[:, :, own], op=nl.add)
+    result = qkv.heads[:width, panel.first_tile : panel.first_tile + tiles, :]
+    first_key = shape.q_heads * shape.d_head - panel.first_tile * TILE
+    first_value = first_key + shape.kv_heads * shape.d_head
+    hooked = min(tiles, max(0, ceil_div(first_value, TILE)))
+    if hooked > 0:
+        qk = ProjectedQK(
+            sums=sums[:, :hooked, :],
+            result=result[:, :hooked, :],
+            q_heads=min(hooked * TILE, max(0, first_key)) // shape.d_head,
+            layout=shape.layout,
+            is_feature_major=True,
+            rope=RopeTables(qkv.tables[:, 0, own], qkv.tables[:, 1, own], shape.d_head, True),
+        )
+        run(transform_qk(qkv.layer.variant, qk))
+    if hooked < tiles:
+        scalar_copy(result[:, hooked:, :], sums[:, hooked:, :])
+    if first_value > 0 and first_value < hooked * TILE:  # V starts in the last tile of K
+        start = first_value % TILE
+        scalar_copy(result[start:, hooked - 1, :], sums[start:, hooked - 1, :])
+
+
+def _panel_steps(qkv: DecodeQKV, rows: Span, columns: Span) -> list[PipelineStep]:
+    projection = qkv.layer.qkv
+    tokens = qkv.inputs.shape[2]
+    width = min(TILE, columns[1] - columns[0])
+    sums = sbuf((width, (columns[1] - columns[0]) // width, tokens), nl.float32)
+    panel = QKVPanel(qkv, columns[0] // TILE, sums, [])
+    steps: list[PipelineStep] = []
+    used = 0
+    # The last piece is short, as everything waits for its matmuls.
+    last = max(rows[0], (rows[1] - 1) // TILE * TILE)
+    for span in slice_spans(rows[0], last, SLICES_PER_LOAD) + [(last, rows[1])]:
+        piece = weight_piece(projection.weight, span, [columns])
+        terms = []
+        for weights in piece.slices:
+            terms.append((weights, qkv.inputs[: weights.shape[0], used, :]))
+            used += 1
+        loads = as_bulk(piece.loads)
+        if len(steps) == 0 and projection.bias != None and rows[0] == 0:
+            # The bias is one more input feature, which is always 1.
+            bias = weight_piece(projection.bias, (0, 1), [columns])
+            ones = sbuf((1, tokens), nl.bfloat16)
+            terms.append((bias.slices[0], ones))
+            loads.extend(as_bulk(bias.loads) + [fill_task(ones, 1)])
+        panel.pieces.append(terms)
+        work = [indexed_task(_add_piece, panel, len(steps), len(terms))]
+        if len(steps) == 0 and columns[0] == 0:
+            work.append(task(_transpose_tables, qkv))
+        steps.append(PipelineStep(loads, work))
+    steps[-1].work.extend([task(_exchange_panel, panel), task(_finish_panel, panel)])
+    return steps
+
+
+def plan_qkv(layer: FusedLayer, own_tokens: Span) -> tuple[DecodeQKV, list[PipelineStep]]:
+    """Q, K and V, and the steps to them. The very last task waits for the other core."""
+    shape = layer.shape
+    tokens = shape.batch * shape.tokens
+    columns = layer.qkv.weight.shape[1]
+    is_split = core_count() > 1 and shape.hidden >= 2 * TILE
+    rows = own_range(shape.hidden, TILE) if is_split else (0, shape.hidden)
+    qkv = DecodeQKV(
+        layer=layer,
+        heads=sbuf((TILE, ceil_div(columns, TILE), tokens), nl.bfloat16)[
+            :, :, own_tokens[0] : own_tokens[1]
+        ],
+        tokens=own_tokens,
+        inputs=feature_stack(rows[1] - rows[0], tokens),
+        is_split=is_split,
+        token_major_tables=[],
+        tables=sbuf((TILE, 2, tokens), nl.bfloat16),
+    )
+
+    hidden = layer.hidden_states.flatten_dims(0, 1)
+    cos = known(layer.variant.cos_cache).flatten_dims(0, 1)
+    sin = known(layer.variant.sin_cache).flatten_dims(0, 1)
+    inputs = PipelineStep([], [])
+    table_loads = []
+    for start in range(0, tokens, TILE):
+        stop = min(tokens, start + TILE)
+        dst = qkv.inputs[:, :, start:stop]
+        step = load_input(layer.variant, dst, hidden[start:stop, :], rows, True)
+        if start == 0:
+            inputs = step
+        else:  # loaded late, so that trn1 stages one tile at a time
+            inputs.work.extend(step.loads + step.work)
+        tables = sbuf((stop - start, 2, shape.d_head), nl.bfloat16)
+        table_loads.append(dma_task(tables[:, 0, :], cos[start:stop, :]))
+        table_loads.append(dma_task(tables[:, 1, :], sin[start:stop, :]))
+        qkv.token_major_tables.append(tables)
+
+    steps = []
+    for span in slice_spans(0, columns, max(1, min(_PANEL_TILES, _PANEL_ELEMENTS // tokens))):
+        steps.extend(_panel_steps(qkv, rows, span))
+    first = steps[0]
+    first.loads = first.loads[:1] + inputs.loads + first.loads[1:] + table_loads
+    first.work = inputs.work + first.work
+    return qkv, steps
+
+
+def stacked_heads(qkv: DecodeQKV, first: int, count: int) -> Tensor:
+    """As many heads as share a tile, or fewer, as [count * d, tokens] from partition 0."""
+    layout = qkv.layer.shape.layout
+    d_head = layout.d_head
+    if layout.partition(first) == 0:
+        return qkv.heads[: count * d_head, first // layout.per_tile, :]
+    result = sbuf((count * d_head, qkv.heads.shape[2]), nl.bfloat16)
+    for head in range(count):
+        dst = result[head * d_head : (head + 1) * d_head, :]
+        scalar_copy(dst, layout.view(qkv.heads, first + head))
+    return result

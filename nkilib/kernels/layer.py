@@ -1,0 +1,48 @@
+"""The arguments that the two fused kernels share, checked and gathered into one record."""
+
+from dataclasses import dataclass
+
+import nki.language as nl
+
+from nkilib.kernels.paged.cache import PagedCache, open_cache
+from nkilib.kernels.paged.layout import CacheArguments
+from nkilib.kernels.spec.checks import check_output_projection, check_qkv_projection
+from nkilib.kernels.spec.geometry import Geometry
+from nkilib.kernels.spec.variant import Variant, check_rope, check_variant
+from nkilib.kernels.tile.types import Tensor
+
+
+@dataclass(frozen=True)
+class Projection(nl.NKIObject):
+    weight: Tensor  # HBM [in, out]
+    bias: Tensor | None  # HBM [1, out]
+
+
+@dataclass(frozen=True)
+class FusedLayer(nl.NKIObject):
+    shape: Geometry
+    variant: Variant
+    hidden_states: Tensor  # HBM [batch, tokens, hidden size]
+    qkv: Projection
+    out: Projection
+    cache: PagedCache
+
+
+def fused_layer(
+    hidden_states: Tensor,
+    qkv: Projection,
+    out: Projection,
+    cache_arguments: CacheArguments,
+    variant: Variant,
+    heads: tuple[int, int, int],
+    block_size: int,
+) -> FusedLayer:
+    """`heads` is (query heads, KV heads, d)."""
+    _, kv_heads, d_head = heads
+    sizes = check_qkv_projection(hidden_states, qkv.weight, qkv.bias, heads)
+    batch, tokens, _ = sizes
+    check_rope(variant, batch, tokens, d_head)
+    cache = open_cache(cache_arguments, batch, tokens, kv_heads, block_size, d_head)
+    shape = check_variant(variant, sizes, heads, cache.capacity)
+    check_output_projection(out.weight, out.bias, shape)
+    return FusedLayer(shape, variant, hidden_states, qkv, out, cache)

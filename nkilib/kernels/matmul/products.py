@@ -1,0 +1,130 @@
+"""Products: sums of matmuls in one PSUM bank, each followed by an epilogue.
+
+A product's terms can be added a few at a time, so that other work runs between them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import nki.language as nl
+
+from nkilib.kernels.matmul.weights import Weights
+from nkilib.kernels.tile.hardware import BANK, psum
+from nkilib.kernels.tile.tasks import Task, run, task
+from nkilib.kernels.tile.tensor_engine import double_row_matmul, matmul
+from nkilib.kernels.tile.types import T, Tensor
+
+# About 1.5 us of matmuls, short enough to fit between two steps of attention.
+_SLICES_PER_TASK = 4
+
+# The stationary and the moving operand: [depth, n] each, or two slices of FP8 as [depth, 2, n].
+Term = tuple[Tensor, Tensor]
+
+
+def accumulate(sums: Tensor, terms: list[Term]) -> None:
+    """Add terms to an accumulation group in PSUM."""
+    for term in terms:
+        stationary, moving = term
+        if len(stationary.shape) == 3:
+            double_row_matmul(sums, stationary, moving)
+        else:
+            matmul(sums, stationary, moving)
+
+
+@dataclass
+class Product(nl.NKIObject):
+    """A tile of tokens times some columns of a matrix, token-major."""
+
+    sums: Tensor  # PSUM [tokens, stop - start]
+    result: Tensor  # SBUF, likewise
+    start: int  # the columns of the weights
+    stop: int
+
+
+@dataclass
+class Terms(nl.NKIObject):
+    """Consecutive terms of a product."""
+
+    sums: Tensor
+    terms: list[Term]
+    epilogue: Task | None  # after the product's last terms: takes its sums to its result
+
+
+def _add_terms(terms: Terms) -> None:
+    accumulate(terms.sums, terms.terms)
+    if terms.epilogue != None:
+        run([terms.epilogue])
+
+
+def terms_task(product: Product, terms: list[Term], epilogue: Task | None) -> Task:
+    """A task that adds terms to a product. Its weight is in Tensor cycles."""
+    cycles = 0
+    for term in terms:
+        moving = term[1]
+        cycles += moving.size // moving.shape[0]
+    return task(_add_terms, Terms(product.sums, terms, epilogue), cycles)
+
+
+def split_by_bank(result: Tensor, first_column: int) -> list[Product]:
+    """One `Product` per PSUM bank of a [tokens, columns] result."""
+    products = []
+    for start in range(0, result.shape[1], BANK):
+        stop = min(result.shape[1], start + BANK)
+        part = result[:, start:stop]
+        products.append(Product(psum(part.shape), part, first_column + start, first_column + stop))
+    return products
+
+
+@dataclass
+class ResidentProduct(nl.NKIObject):
+    """A product whose operands are all in SBUF."""
+
+    product: Product
+    inputs: Tensor  # SBUF [128 (input feature), slices, tokens]
+    weights: Weights
+    epilogue: Task
+
+
+def resident_products(
+    result: Tensor,
+    inputs: Tensor,
+    weights: Weights,
+    first_column: int,
+    epilogue: Callable[[tuple[Product, T]], None],
+    context: T,
+) -> list[ResidentProduct]:
+    """result = epilogue(inputs.T @ weights[:, first_column:]), a bank at a time."""
+    products = []
+    for product in split_by_bank(result, first_column):
+        finish = task(epilogue, (product, context))
+        products.append(ResidentProduct(product, inputs, weights, finish))
+    return products
+
+
+def _slices_task(resident: ResidentProduct, first: int, stop: int) -> Task:
+    product = resident.product
+    slices = resident.weights.slices
+    terms = []
+    for index in range(first, stop):
+        moving = slices[index][:, product.start : product.stop]
+        terms.append((resident.inputs[: moving.shape[0], index, :], moving))
+    return terms_task(product, terms, resident.epilogue if stop == len(slices) else None)
+
+
+def bank_by_bank(products: list[ResidentProduct]) -> list[Task]:
+    """Finish each product before the next, which holds the least PSUM."""
+    tasks = []
+    for product in products:
+        count = len(product.weights.slices)
+        for first in range(0, count, _SLICES_PER_TASK):
+            tasks.append(_slices_task(product, first, min(count, first + _SLICES_PER_TASK)))
+    return tasks
+
+
+def slice_by_slice(products: list[ResidentProduct], first: int, stop: int) -> list[Task]:
+    """Advance all products together, so that the matmuls keep up with weights as they arrive."""
+    tasks = []
+    for index in range(first, stop):
+        for product in products:
+            tasks.append(_slices_task(product, index, index + 1))
+    return tasks

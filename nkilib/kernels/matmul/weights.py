@@ -1,0 +1,106 @@
+"""Weight matrices that stay in SBUF, and the DMAs that bring them there."""
+
+from dataclasses import dataclass
+
+import nki.language as nl
+
+from nkilib.kernels.tile.copies import dma_task
+from nkilib.kernels.tile.hardware import TILE, sbuf
+from nkilib.kernels.tile.integers import ceil_div
+from nkilib.kernels.tile.tasks import Task
+from nkilib.kernels.tile.transpose import slice_spans, unstack
+from nkilib.kernels.tile.types import Span, Tensor
+
+# Slices per DMA: small enough that matmuls start early, large enough to outlast a DMA's issue.
+SLICES_PER_LOAD = 3
+
+
+@dataclass
+class Weights(nl.NKIObject):
+    """Some columns of a matrix, cut along its input features into slices of 128."""
+
+    slices: list[Tensor]  # SBUF [<= 128 (input feature), columns]
+    loads: list[Task]  # the DMAs that fill the slices, in order
+    bias: Tensor | None = None  # SBUF [tokens, columns], the same in every partition
+
+
+def _column_count(columns: list[Span]) -> int:
+    count = 0
+    for span in columns:
+        count += span[1] - span[0]
+    return count
+
+
+def _column_loads(tile: Tensor, source: Tensor, columns: list[Span]) -> list[Task]:
+    """DMAs that lay ranges of the source's last axis side by side in the tile."""
+    loads = []
+    placed = 0
+    for span in columns:
+        width = span[1] - span[0]
+        loads.append(dma_task(tile[..., placed : placed + width], source[..., span[0] : span[1]]))
+        placed += width
+    return loads
+
+
+def stacked_rows(weight: Tensor, rows: Span) -> Tensor:
+    """View some rows, which are whole slices or less than one, as [row, slice, column]."""
+    start, stop = rows
+    depth = min(TILE, stop - start)
+    return weight[start:stop, :].reshape_dim(0, ((stop - start) // depth, depth)).permute((1, 0, 2))
+
+
+def weight_piece(weight: Tensor, rows: Span, columns: list[Span]) -> Weights:
+    """Plan the load of some `stacked_rows` as one tile. Nothing moves until the loads run."""
+    source = stacked_rows(weight, rows)
+    depth, count, _ = source.shape
+    tile = sbuf((depth, count, _column_count(columns)), weight.dtype)
+    return Weights(unstack(tile, 0, count), _column_loads(tile, source, columns))
+
+
+def _plan_rows(weight: Tensor, stop: int, columns: list[Span]) -> Weights:
+    weights = Weights([], [])
+    for rows in slice_spans(0, stop, SLICES_PER_LOAD):
+        piece = weight_piece(weight, rows, columns)
+        weights.slices.extend(piece.slices)
+        weights.loads.extend(piece.loads)
+    return weights
+
+
+def plan_row(row: Tensor | None, columns: Span, tokens: int, loads: list[Task]) -> Tensor | None:
+    """A tile for part of a bias or scale, [1, n], in `tokens` partitions. Its DMA joins `loads`."""
+    if row == None:
+        return None
+    tile = sbuf((tokens, columns[1] - columns[0]), row.dtype)
+    loads.extend(_column_loads(tile, row.broadcast(0, tokens), [columns]))
+    return tile
+
+
+def plan_weights(weight: Tensor, bias: Tensor | None) -> Weights:
+    """Plan the load of a whole [in, out] matrix, and of its bias for a tile of tokens."""
+    depth, columns = weight.shape
+    weights = _plan_rows(weight, depth, [(0, columns)])
+    weights.bias = plan_row(bias, (0, columns), TILE, weights.loads)
+    return weights
+
+
+def plan_affine_weights(weight: Tensor, bias: Tensor | None, columns: list[Span]) -> Weights:
+    """Plan the load of some columns, with the bias as the row of an input that is always 1.
+
+    The sums in PSUM then hold the bias, at no cost if the last slice has a row to spare.
+    """
+    if bias == None:
+        return _plan_rows(weight, weight.shape[0], columns)
+    spare = weight.shape[0] % TILE
+    whole = weight.shape[0] - spare
+    weights = _plan_rows(weight, whole, columns)
+    last = sbuf((spare + 1, _column_count(columns)), weight.dtype)
+    weights.slices.append(last)
+    if spare > 0:
+        weights.loads.extend(_column_loads(last[:spare, :], weight[whole:, :], columns))
+    weights.loads.extend(_column_loads(last[spare:, :], bias, columns))
+    return weights
+
+
+def resident_bytes(depth: int, columns: int) -> int:
+    """SBUF per partition for a bf16 matrix and its bias."""
+    return (ceil_div(depth, TILE) + 1) * columns * 2

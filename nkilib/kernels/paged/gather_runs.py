@@ -1,0 +1,176 @@
+"""Decode's cache read: a run of consecutive tokens per partition, since gathers cost by the index.
+
+A run may hold slots that no query sees. Those are zeroed as bits before any matmul meets them. FP8
+stays as codes: the key scale goes into Q, and the value scale into the result.
+"""
+
+from dataclasses import dataclass
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.paged.block_table import BlockLookup, token_rows
+from nkilib.kernels.paged.cache import PagedCache, gather_rows
+from nkilib.kernels.paged.layout import CacheLayout
+from nkilib.kernels.spec.geometry import Geometry
+from nkilib.kernels.spec.heads import HeadRange
+from nkilib.kernels.spec.window import prior_reach, slides
+from nkilib.kernels.tile.copies import repeat, scalar_copy
+from nkilib.kernels.tile.elementwise import scalar_op, scalar_tensor_op
+from nkilib.kernels.tile.finite import bounded_rows, mask_rows
+from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, psum, sbuf
+from nkilib.kernels.tile.indices import index_dtype, indexed_rows
+from nkilib.kernels.tile.tensor_engine import matmul
+from nkilib.kernels.tile.transpose import (
+    tensor_transpose,
+    transposed_in_psum,
+    transposes_per_bank,
+    unstack,
+)
+from nkilib.kernels.tile.types import DType, Tensor, known
+
+_WORD_BYTES = 4
+
+
+@dataclass
+class RunMapping(nl.NKIObject):
+    """Where runs are, as SBUF [run, gather]."""
+
+    rows: Tensor  # among all runs of the cache; 0 stands in for one without a block
+    stop_live: Tensor  # a query may see the run's tokens first_live:stop_live
+    first_live: Tensor | None  # None if the window holds the whole table
+
+
+def map_runs(
+    shape: Geometry, cache: PagedCache, run: int, found: BlockLookup, priors: Tensor
+) -> RunMapping:
+    """For runs that start at the positions found, in sequences with these priors."""
+    rows = token_rows(cache, found)
+    stop = scalar_tensor_op(found.positions, nl.multiply, -1.0, nl.add, priors)
+    first = scalar_op(stop, nl.subtract, float(prior_reach(shape))) if slides(shape) else None
+    # An entry past the prior may be stale, and name no block at all.
+    is_cached = scalar_op(stop, nl.greater, 0.0)
+    is_live = scalar_tensor_op(found.blocks, nl.greater_equal, 0.0, nl.multiply, is_cached)
+    rows = scalar_tensor_op(rows, nl.multiply, 1.0 / run, nl.multiply, is_live, index_dtype())
+    return RunMapping(rows, scalar_tensor_op(stop, nl.maximum, 0.0, nl.multiply, is_live), first)
+
+
+@dataclass
+class GatheredRuns(nl.NKIObject):
+    layout: CacheLayout
+    run: int
+    keys: Tensor  # SBUF [runs, KV heads, run * d]; once cleaned, int32 [runs, rows, words]
+    values: Tensor  # likewise; once cleaned, [runs, run, KV heads * d]
+    stop_live: Tensor  # SBUF [runs, 1]; see `RunMapping`
+    first_live: Tensor | None
+
+
+def _gather(
+    cache: PagedCache, tensor: Tensor, indices: Tensor, heads: HeadRange, run: int
+) -> Tensor:
+    plane = cache.layout.plane(tensor, run)
+    tile = sbuf((indices.shape[0], heads.kv_count, plane.shape[1]), cache.layout.dtype)
+    gather_rows(cache, tile, plane, indices, heads.first_kv, False)
+    return tile
+
+
+def gather_runs(
+    cache: PagedCache, heads: HeadRange, run: int, mapping: RunMapping, column: int, count: int
+) -> GatheredRuns:
+    """Start to gather the first `count` runs of a column of the mapping."""
+    own = slice(column, column + 1)
+    indices = mapping.rows[: indexed_rows(count), own]
+    keys = _gather(cache, cache.given.k_cache, indices, heads, run)[:count]
+    values = _gather(cache, cache.given.v_cache, indices, heads, run)[:count]
+    first = None if mapping.first_live == None else mapping.first_live[:count, own]
+    return GatheredRuns(cache.layout, run, keys, values, mapping.stop_live[:count, own], first)
+
+
+def byte_tokens(layout: CacheLayout, run: int) -> Tensor:
+    """The token that owns each byte of one word from each row of a run: V's rows, then K's."""
+    key_bytes = run // 2 * _WORD_BYTES if layout.is_packed else 0
+    tile = sbuf((TILE, run * _WORD_BYTES + key_bytes), nl.float32)
+    nisa.iota(dst=tile[:, : run * _WORD_BYTES], pattern=[[1, run], [0, _WORD_BYTES]])
+    if layout.is_packed:
+        nisa.iota(dst=tile[:, run * _WORD_BYTES :], pattern=[[2, run // 2], [0, 2], [1, 2]])
+    return tile
+
+
+def _masked_words(raw: Tensor, mask: Tensor) -> Tensor:
+    """[runs, rows, heads * words] int32, from [runs, heads, ...] and a mask word for each row."""
+    words = raw.view(nl.int32).reshape_dim(2, (mask.shape[1], -1)).permute((0, 2, 1, 3))
+    result = sbuf(words.shape, nl.int32)
+    nisa.tensor_tensor(
+        dst=result,
+        data1=words,
+        data2=repeat(repeat(mask, 2, words.shape[2]), 3, words.shape[3]),
+        op=nl.bitwise_and,
+        engine=nisa.engine.vector,
+    )
+    return result.flatten_dims(2, 3)
+
+
+def clean(runs: GatheredRuns, owners: Tensor) -> None:
+    """Zero the slots that no query may see. `owners` comes from `byte_tokens`."""
+    tokens = owners[: runs.keys.shape[0], :]
+    live = scalar_op(tokens, nl.less, runs.stop_live, nl.multiply, 255.0, nl.uint8)
+    if runs.first_live != None:
+        live = scalar_tensor_op(
+            tokens, nl.greater_equal, runs.first_live, nl.multiply, live, nl.uint8
+        )
+    masks = live.view(nl.int32)
+    if (
+        not is_gen2()
+    ):  # an operand in PSUM doubles the Vector engine's rate; trn1's port is too busy
+        masks = psum(masks.shape, nl.int32)
+        nisa.tensor_copy(dst=masks, src=live.view(nl.int32), engine=nisa.engine.vector)
+    value_mask = masks[:, : runs.run]
+    key_mask = masks[:, runs.run :] if runs.layout.is_packed else value_mask
+    runs.keys = _masked_words(runs.keys, key_mask)
+    runs.values = _masked_words(runs.values, value_mask).view(runs.layout.dtype)
+
+
+def zero_bad_runs(cleaned: Tensor, dtype: DType) -> Tensor:
+    """Zero the runs of cleaned K or V that are not finite, and return their row mask."""
+    flat = cleaned.flatten_dims(1, 2)
+    mask = bounded_rows(flat.view(dtype))
+    mask_rows(flat, flat, mask)
+    return mask
+
+
+def _transposed_pairs(pairs: Tensor, dtype: DType) -> Tensor:
+    """From trn2 on a transpose is bit-exact, so two FP8 codes can travel as one bf16."""
+    count, rows, depth = pairs.shape
+    result = sbuf((depth, rows, count), nl.bfloat16)
+    for first in range(0, rows, transposes_per_bank(count)):
+        stop = min(rows, first + transposes_per_bank(count))
+        bank = transposed_in_psum(unstack(pairs, first, stop))
+        nisa.tensor_copy(dst=result[:, first:stop, :], src=bank, engine=nisa.engine.scalar)
+    return result.view(dtype).reshape_dim(2, (count, 2)).permute((0, 2, 1, 3))
+
+
+def _transpose_codes(dst: Tensor, codes: Tensor, identity: Tensor) -> None:
+    """trn1 transposes by a matmul anyway, and a matmul takes FP8 beside a bf16 identity."""
+    depth, tokens, count = dst.shape
+    for first in range(0, tokens, BANK // count):
+        stop = min(tokens, first + BANK // count)
+        bank = psum((depth, stop - first, count))
+        for token in range(first, stop):
+            key = codes[:, token // 2, token % 2 :: 2]
+            matmul(bank[:, token - first, :], key, identity[:count, :count])
+        scalar_copy(dst[:, first:stop, :], bank)
+
+
+def transposed_keys(runs: GatheredRuns, identity: Tensor | None) -> Tensor:
+    """Cleaned keys as [KV heads * d, runs, ...], in the order of their positions."""
+    layout = runs.layout
+    if layout.is_packed and not is_gen2():
+        return _transposed_pairs(runs.keys.view(nl.bfloat16), layout.dtype)
+    keys = runs.keys.view(layout.dtype)
+    count, _, depth = runs.values.shape
+    result = sbuf((depth, runs.run, count), nl.bfloat16)
+    if layout.is_packed:
+        _transpose_codes(result, keys, known(identity))
+    else:
+        tensor_transpose(result, unstack(keys, 0, runs.run))
+    return result.permute((0, 2, 1))

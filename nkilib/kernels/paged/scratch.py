@@ -1,0 +1,115 @@
+"""The KV scratch: a wide window's K and V in HBM, in bf16, so that they need not fit SBUF.
+
+New tokens must meet each other in bf16, not as the cache stores them. The prior is copied in
+first, which lines it up with them and reads it before anything overwrites it.
+
+Each value has one more element, 1 for a real token, so that P V also gives the row sum. A slot
+before the prior's start has 0 there, zero values, and the key of the first new token. Any query
+that reaches the slot sees that token too, so no row max changes, and no mask depends on the prior.
+"""
+
+from dataclasses import dataclass
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.paged.gather_tokens import PriorReader
+from nkilib.kernels.spec.heads import HeadLayout
+from nkilib.kernels.tile.copies import copy_rows, repeat, scalar_copy
+from nkilib.kernels.tile.elementwise import fill
+from nkilib.kernels.tile.hardware import TILE, hbm_scratch, is_gen2, sbuf
+from nkilib.kernels.tile.tasks import run
+from nkilib.kernels.tile.transpose import feature_stack, transpose_tasks
+from nkilib.kernels.tile.types import Tensor
+
+MAX_TERMS = 3  # a row max is subtracted as bf16 terms, of which three hold any fp32
+
+
+@dataclass
+class KVScratch(nl.NKIObject):
+    layout: HeadLayout
+    keys: Tensor  # HBM [128 (d, repeated) and then MAX_TERMS of ones, KV heads, tiles, 128 (key)]
+    values: Tensor  # HBM [128 (key), KV heads, tiles, d + 1]
+    ones: Tensor  # SBUF [MAX_TERMS, 128]
+    oldest: int  # the number of the first tile
+
+
+def repeated_keys(layout: HeadLayout, keys: Tensor) -> Tensor:
+    """[128 (token), KV heads * 128] from [128, KV heads, d].
+
+    Narrow query heads start at several partitions, and each needs its keys beside it.
+    """
+    _, count, d_head = keys.shape
+    if layout.per_tile > 1:
+        repeated = sbuf((TILE, count, layout.per_tile, d_head), nl.bfloat16)
+        scalar_copy(repeated, repeat(keys, 2, layout.per_tile))
+        keys = repeated
+    return keys.reshape((TILE, count * TILE))
+
+
+def feature_major_keys(repeated: Tensor, by_dma: bool) -> Tensor:
+    """[128 (d, repeated), KV heads, 128 (key)] from `repeated_keys`."""
+    result = feature_stack(repeated.shape[1])
+    run(transpose_tasks(result, repeated, by_dma))
+    return result
+
+
+def new_scratch(layout: HeadLayout, kv_heads: int, oldest: int, stop: int) -> KVScratch:
+    """For the tiles oldest:stop."""
+    keys = hbm_scratch((TILE + MAX_TERMS, kv_heads, stop - oldest, TILE), nl.bfloat16)
+    values = hbm_scratch((TILE, kv_heads, stop - oldest, layout.d_head + 1), nl.bfloat16)
+    return KVScratch(layout, keys, values, sbuf((MAX_TERMS, TILE), nl.bfloat16), oldest)
+
+
+def _extended(values: Tensor) -> Tensor:
+    """A copy with room for the last element."""
+    result = sbuf((TILE, values.shape[1], values.shape[2] + 1), nl.bfloat16)
+    scalar_copy(result[:, :, : values.shape[2]], values)
+    return result
+
+
+def _store(scratch: KVScratch, tile: int, repeated: Tensor, values: Tensor) -> None:
+    index = tile - scratch.oldest
+    keys = feature_major_keys(repeated, not is_gen2())
+    nisa.dma_copy(dst=scratch.keys[:TILE, :, index, :], src=keys)
+    nisa.dma_copy(dst=scratch.values[:, :, index, :], src=values)
+
+
+def _store_ones(scratch: KVScratch) -> None:
+    fill(scratch.ones, 1.0)
+    ones = hbm_scratch(scratch.ones.shape, nl.bfloat16)
+    nisa.dma_copy(dst=ones, src=scratch.ones)
+    rows = scratch.keys[TILE:].flatten_dims(1, 2)
+    nisa.dma_copy(dst=rows, src=repeat(ones, 1, rows.shape[1]))
+
+
+def store_prior(scratch: KVScratch, prior: PriorReader, first_keys: Tensor) -> None:
+    """Begin the scratch. `first_keys` are those of the first new tile, [128, KV heads, d]."""
+    _store_ones(scratch)
+    if prior.count == 0:
+        return
+    _, heads, d_head = first_keys.shape
+    # Only a load from HBM can repeat one row in every partition.
+    row = hbm_scratch((1, heads, d_head), nl.bfloat16)
+    nisa.dma_copy(dst=row, src=first_keys[:1, :, :])
+    stand_in = sbuf(first_keys.shape, nl.bfloat16)
+    nisa.dma_copy(dst=stand_in, src=row.broadcast(0, TILE))
+    for index in range(-prior.count, 0):
+        tile = prior.take()
+        copy_rows(tile.keys, stand_in, tile.is_dropped)
+        values = _extended(tile.values)
+        nisa.tensor_scalar(
+            dst=values[:, :, d_head],
+            data=tile.is_dropped.broadcast(1, heads),
+            op0=nl.equal,
+            operand0=0.0,
+            engine=nisa.engine.vector,
+        )
+        _store(scratch, index, repeated_keys(scratch.layout, tile.keys), values)
+
+
+def store_new_tile(scratch: KVScratch, tile: int, repeated: Tensor, values: Tensor) -> None:
+    """Add a tile's `repeated_keys`, and its values as [128, KV heads, d]."""
+    extended = _extended(values)
+    fill(extended[:, :, values.shape[2]], 1.0)
+    _store(scratch, tile, repeated, extended)

@@ -1,0 +1,260 @@
+"""The first stage of prefill: a tile's Q, K and V, token-major.
+
+Tokens are the stationary operand, so RoPE, the bias and the cache write run along the free axis.
+"""
+
+from dataclasses import dataclass
+
+import nki.language as nl
+
+from nkilib.kernels.hooks.input import load_input
+from nkilib.kernels.hooks.qk import ProjectedQK, transform_qk
+from nkilib.kernels.layer import Projection
+from nkilib.kernels.matmul.products import (
+    Product,
+    ResidentProduct,
+    bank_by_bank,
+    resident_products,
+    slice_by_slice,
+)
+from nkilib.kernels.matmul.rope import RopeTables
+from nkilib.kernels.matmul.weights import Weights, plan_affine_weights
+from nkilib.kernels.prefill.plan import HeadPass
+from nkilib.kernels.spec.geometry import Geometry
+from nkilib.kernels.spec.heads import HeadRange
+from nkilib.kernels.spec.variant import Variant
+from nkilib.kernels.tile.copies import TileCopy, dma_task, fill_task, scalar_copy
+from nkilib.kernels.tile.hardware import TILE, sbuf
+from nkilib.kernels.tile.tasks import PipelineStep, Task, between, interleave, run, task
+from nkilib.kernels.tile.transpose import feature_stack
+from nkilib.kernels.tile.types import Span, Tensor, known
+
+OPENING_TILES = 2  # projected together while the weights arrive
+_OPENING_BANKS = 6  # of PSUM's 8: the rest serve transposes
+
+
+@dataclass
+class QKVSource(nl.NKIObject):
+    """Where one pass gets Q, K and V: a projection of hidden states, or tensors that hold them."""
+
+    shape: Geometry
+    variant: Variant
+    heads: HeadRange
+    given: list[Tensor]  # HBM: the hidden states; or Q, K and V as [batch, tokens, heads, d]
+    weights: Weights | None = None  # the heads' columns of the projection
+    isolates: bool = False  # a token that is not finite must not spoil the others' projections
+
+
+@dataclass
+class QKVTile(nl.NKIObject):
+    source: QKVSource
+    sequence: int
+    index: int
+    count: int  # of tokens, without those that pad the last tile
+    heads: Tensor  # SBUF [128 (token), heads of Q then K then V, d] bf16; Q may be left out
+    unfinished: list[list[Task]]  # per bank of Q and K, what the hook left for later
+    hidden: Tensor | None = None  # SBUF [128 (feature), slices, tokens]
+    rope: RopeTables | None = None
+
+
+def _columns(shape: Geometry, heads: HeadRange) -> list[Span]:
+    """The columns of `qkv_weight` that some heads use."""
+    d_head = shape.d_head
+    if heads.q_count == shape.q_heads:
+        return [(0, (shape.q_heads + 2 * shape.kv_heads) * d_head)]
+    columns = [(heads.first_q * d_head, (heads.first_q + heads.q_count) * d_head)]
+    for start in (shape.q_heads + heads.first_kv, shape.q_heads + shape.kv_heads + heads.first_kv):
+        columns.append((start * d_head, (start + heads.kv_count) * d_head))
+    return columns
+
+
+def projected_source(
+    shape: Geometry,
+    variant: Variant,
+    heads: HeadRange,
+    hidden_states: Tensor,
+    qkv: Projection,
+    isolates: bool,
+) -> QKVSource:
+    weights = plan_affine_weights(qkv.weight, qkv.bias, _columns(shape, heads))
+    return QKVSource(shape, variant, heads, [hidden_states], weights, isolates)
+
+
+def new_tile(source: QKVSource, sequence: int, index: int, with_q: bool) -> QKVTile:
+    shape = source.shape
+    count = (source.heads.q_count if with_q else 0) + 2 * source.heads.kv_count
+    heads = sbuf((TILE, count, shape.d_head), nl.bfloat16)
+    return QKVTile(source, sequence, index, min(TILE, shape.tokens - index * TILE), heads, [])
+
+
+def tile_rows(tensor: Tensor, tile: QKVTile) -> Tensor:
+    """A tile's part of an HBM tensor [batch, tokens, ...]."""
+    return tensor[tile.sequence, tile.index * TILE : tile.index * TILE + tile.count]
+
+
+def _loads_from(tile: QKVTile, tensors: list[Tensor]) -> list[TileCopy]:
+    """Pair a tile's Q, K and V with their places in three HBM tensors."""
+    heads = tile.source.heads
+    copies = []
+    placed = 0
+    for index in range(3):
+        first = heads.first_q if index == 0 else heads.first_kv
+        count = heads.q_count if index == 0 else heads.kv_count
+        stored = tile_rows(tensors[index], tile)[:, first : first + count, :]
+        copies.append(TileCopy(tile.heads[: tile.count, placed : placed + count, :], stored))
+        placed += count
+    return copies
+
+
+def load_step(tile: QKVTile) -> PipelineStep:
+    """The DMAs of a tile's hidden states and RoPE tables, and the work that follows them."""
+    source = tile.source
+    variant = source.variant
+    if source.weights == None:
+        return PipelineStep([], [])
+    depth = source.shape.hidden
+    slices = source.weights.slices
+    tile.hidden = feature_stack(len(slices) * TILE)[:, :, : tile.count]
+    rows = tile_rows(source.given[0], tile)
+    step = load_input(variant, tile.hidden, rows, (0, depth), source.isolates)
+    last = slices[-1]
+    if (len(slices) - 1) * TILE + last.shape[0] > depth:
+        row = depth % TILE  # the feature that the bias row multiplies
+        step.work.append(fill_task(tile.hidden[row : row + 1, depth // TILE, :], 1))
+    if variant.cos_cache != None and variant.sin_cache != None:
+        tables = []
+        for table in (variant.cos_cache, variant.sin_cache):
+            rows = tile_rows(table, tile)
+            tables.append(sbuf(rows.shape, rows.dtype))
+            step.loads.append(dma_task(tables[-1], rows))
+        tile.rope = RopeTables(tables[0], tables[1], source.shape.d_head, False)
+    return step
+
+
+def _evict(work: tuple[Product, QKVTile]) -> None:
+    """V leaves PSUM as it is, and Q and K through their hook."""
+    product, tile = work
+    source = tile.source
+    d_head = source.shape.d_head
+    width = product.stop - product.start
+    first_key = source.heads.q_count * d_head - product.start
+    first_value = min(width, max(0, first_key + source.heads.kv_count * d_head))
+    if first_value < width:
+        scalar_copy(product.result[:, first_value:], product.sums[:, first_value:])
+    if first_value > 0:
+        size = (first_value // d_head, d_head)
+        qk = ProjectedQK(
+            sums=product.sums[:, :first_value].reshape_dim(1, size),
+            result=product.result[:, :first_value].reshape_dim(1, size),
+            q_heads=min(first_value, max(0, first_key)) // d_head,
+            layout=source.shape.layout,
+            is_feature_major=False,
+            rope=tile.rope,
+        )
+        tile.unfinished.append(transform_qk(source.variant, qk))
+
+
+def _advance_oldest(tile: QKVTile) -> None:
+    if len(tile.unfinished) > 0:
+        tasks = tile.unfinished[0]
+        run(between(tasks, 0, 1))
+        tile.unfinished[0] = between(tasks, 1, len(tasks))
+
+
+def _finish_oldest(tile: QKVTile) -> None:
+    if len(tile.unfinished) > 0:
+        run(tile.unfinished[0])
+        tile.unfinished = between(tile.unfinished, 1, len(tile.unfinished))
+
+
+def _finishing_tasks(tile: QKVTile) -> list[Task]:
+    """Complete the oldest unfinished bank. In two tasks, it holds up the Vector engine less."""
+    return [task(_advance_oldest, tile), task(_finish_oldest, tile)]
+
+
+def _products(tile: QKVTile) -> list[ResidentProduct]:
+    weights = known(tile.source.weights)
+    result = tile.heads[: tile.count].flatten_dims(1, 2)
+    first_column = weights.slices[0].shape[1] - result.shape[1]
+    return resident_products(result, known(tile.hidden), weights, first_column, _evict, tile)
+
+
+def _padding_tasks(tile: QKVTile) -> list[Task]:
+    return [fill_task(tile.heads, 0)] if tile.count < TILE else []
+
+
+def project_tasks(tile: QKVTile) -> tuple[list[Task], list[Task]]:
+    """Fill `tile.heads`. Returns the matmuls, and short tasks that must follow them."""
+    tasks = _padding_tasks(tile)
+    owed: list[Task] = []
+    if tile.source.weights == None:
+        for copy in _loads_from(tile, tile.source.given):
+            tasks.append(dma_task(copy.dst, copy.src))
+        return tasks, owed
+    for product in _products(tile):
+        matmuls = bank_by_bank([product])
+        tasks.extend(interleave(matmuls[:-1], owed) + matmuls[-1:])
+        owed = _finishing_tasks(tile)
+    return tasks, owed
+
+
+@dataclass
+class Prologue(nl.NKIObject):
+    """The start of a pass, whose first tiles are projected while the weights arrive."""
+
+    loads: list[Task]
+    shared: list[Task]  # the matmuls that the tiles go through together
+    endings: list[list[Task]]  # and each tile's last ones, so that the first is done early
+
+
+def plan_prologue(source: QKVSource, tiles: list[QKVTile]) -> Prologue:
+    prologue = Prologue([], [], [])
+    weights = source.weights
+    if weights == None:
+        for tile in tiles:
+            prologue.loads.extend(project_tasks(tile)[0])
+            prologue.endings.append([])
+        return prologue
+    slices = len(weights.slices)
+    together = slices * 3 // 4
+    open_banks: list[ResidentProduct] = []
+    for index in range(len(tiles)):
+        step = load_step(tiles[index])
+        prologue.loads.extend(between(weights.loads, index, index + 1) + step.loads)
+        prologue.shared.extend(step.work + _padding_tasks(tiles[index]))
+        banks = _products(tiles[index])
+        banks = banks[-1:] + banks[:-1]  # every query waits for the keys
+        early = between(banks, 0, _OPENING_BANKS - len(open_banks))
+        open_banks.extend(early)
+        ending = slice_by_slice(early, together, slices - 1)
+        for bank in range(len(banks)):
+            first = slices - 1 if bank < len(early) else 0
+            ending.extend(slice_by_slice([banks[bank]], first, slices))
+            ending.extend(_finishing_tasks(tiles[index]))
+        prologue.endings.append(ending)
+    prologue.loads.extend(between(weights.loads, len(tiles), len(weights.loads)))
+    prologue.shared.extend(slice_by_slice(open_banks, 0, together))
+    return prologue
+
+
+def project_and_store(source: QKVSource, plan: HeadPass, outputs: list[Tensor]) -> None:
+    """One pass of the projection alone, into HBM Q, K and V."""
+    tiles = []
+    for span in plan.spans:
+        for index in range(span.first, span.stop):
+            tiles.append(new_tile(source, span.sequence, index, True))
+    prologue = plan_prologue(source, between(tiles, 0, OPENING_TILES))
+    run(prologue.loads + prologue.shared)
+    for index in range(len(tiles)):
+        if index < OPENING_TILES:
+            work = prologue.endings[index]
+        else:
+            work, owed = project_tasks(tiles[index])
+            work.extend(owed)
+        if index + 1 >= OPENING_TILES and index + 1 < len(tiles):
+            step = load_step(tiles[index + 1])
+            half = len(work) // 2
+            work = step.loads + work[:half] + interleave(work[half:], step.work)
+        for copy in _loads_from(tiles[index], outputs):
+            work.append(dma_task(copy.src, copy.dst))
+        run(work)

@@ -1,0 +1,90 @@
+"""Trace-time checks of the kernels' arguments.
+
+Each message begins with the argument's name, and says what was given and what is needed.
+"""
+
+import nki.language as nl
+
+from nkilib.kernels.spec.geometry import Geometry
+from nkilib.kernels.spec.support import HEAD_SIZES, HIDDEN_MULTIPLE, MAX_HIDDEN
+from nkilib.kernels.tile.hardware import core_count, is_gen2
+from nkilib.kernels.tile.types import DType, T, Tensor
+
+
+def either(options: list[T]) -> str:
+    text = f"{options[0]}"
+    for option in options[1:]:
+        if option != options[0]:
+            text = f"{text} or {option}"
+    return text
+
+
+def expect_rank(name: str, tensor: Tensor | None, rank: int, layout: str) -> None:
+    assert tensor != None, f"{name} is None; it must be a tensor {layout}"
+    assert len(tensor.shape) == rank, f"{name} has shape {tensor.shape}; it must be {layout}"
+    for size in tensor.shape:
+        assert size > 0, f"{name} has shape {tensor.shape}; it must not be empty"
+
+
+def expect(
+    name: str, tensor: Tensor | None, shapes: list[tuple[int, ...]], dtypes: list[DType]
+) -> None:
+    """Check a tensor against the shapes and dtypes that it may have."""
+    assert tensor != None, f"{name} is None; it must be a tensor of shape {either(shapes)}"
+    assert tuple(tensor.shape) in shapes, (
+        f"{name} has shape {tensor.shape}; it must be {either(shapes)}"
+    )
+    assert tensor.dtype in dtypes, f"{name} has dtype {tensor.dtype}; it must be {either(dtypes)}"
+
+
+def check_heads(heads: tuple[int, int, int]) -> None:
+    """`heads` is (query heads, KV heads, d)."""
+    q_heads, kv_heads, d_head = heads
+    assert d_head in HEAD_SIZES, f"d_head is {d_head}; it must be {either(list(HEAD_SIZES))}"
+    assert kv_heads >= 1, f"num_kv_heads is {kv_heads}; it must be at least 1"
+    assert q_heads >= 1 and q_heads % kv_heads == 0, (
+        f"num_q_heads is {q_heads}; it must be a multiple of num_kv_heads, {kv_heads}"
+    )
+    assert core_count() == 1 or not is_gen2(), (
+        f"the kernel was launched on {core_count()} cores; trn1 and inf2 need kernel[1]"
+    )
+
+
+def check_qkv_projection(
+    hidden_states: Tensor, qkv_weight: Tensor, qkv_bias: Tensor | None, heads: tuple[int, int, int]
+) -> tuple[int, int, int]:
+    """Returns (batch, tokens, hidden size)."""
+    check_heads(heads)
+    expect_rank("hidden_states", hidden_states, 3, "[batch, tokens, hidden size]")
+    batch, tokens, hidden = hidden_states.shape
+    expect("hidden_states", hidden_states, [(batch, tokens, hidden)], [nl.bfloat16])
+    assert hidden % HIDDEN_MULTIPLE == 0 and hidden <= MAX_HIDDEN, (
+        f"hidden_states has a hidden size of {hidden}; it must be a multiple of "
+        f"{HIDDEN_MULTIPLE}, up to the limit of {MAX_HIDDEN}"
+    )
+    columns = (heads[0] + 2 * heads[1]) * heads[2]
+    expect("qkv_weight", qkv_weight, [(hidden, columns)], [nl.bfloat16])
+    if qkv_bias != None:
+        expect("qkv_bias", qkv_bias, [(1, columns)], [nl.bfloat16])
+    return batch, tokens, hidden
+
+
+def check_output_projection(op_weight: Tensor, op_bias: Tensor | None, shape: Geometry) -> None:
+    depth = shape.q_heads * shape.d_head
+    assert depth <= MAX_HIDDEN, (
+        f"num_q_heads x d_head is {depth}; the limit is {MAX_HIDDEN}, so split the heads by rank"
+    )
+    expect("op_weight", op_weight, [(depth, shape.hidden)], [nl.bfloat16])
+    if op_bias != None:
+        expect("op_bias", op_bias, [(1, shape.hidden)], [nl.bfloat16])
+
+
+def check_keys_and_values(k: Tensor, v: Tensor) -> None:
+    """For a kernel that is given K and V."""
+    expect_rank("k", k, 4, "[batch, tokens, KV heads, d]")
+    assert k.shape[3] in HEAD_SIZES, (
+        f"k has shape {k.shape}; its last axis, d, must be {either(list(HEAD_SIZES))}"
+    )
+    check_heads((k.shape[2], k.shape[2], k.shape[3]))
+    expect("k", k, [tuple(k.shape)], [nl.bfloat16])
+    expect("v", v, [tuple(k.shape)], [nl.bfloat16])

@@ -1,0 +1,42 @@
+"""The sizes of one call."""
+
+from dataclasses import dataclass
+
+import nki.language as nl
+
+from nkilib.kernels.spec.heads import HeadLayout, HeadRange, head_layout
+
+
+@dataclass(frozen=True)
+class Geometry(nl.NKIObject):
+    """The sizes that specialise a kernel. Priors and block tables are run-time values."""
+
+    batch: int
+    tokens: int  # new tokens per sequence
+    hidden: int  # 0 for a kernel without projections
+    q_heads: int
+    kv_heads: int
+    d_head: int
+    window: int  # see `window`; never 0 here
+    capacity: int  # positions that one row of the block table covers
+    layout: HeadLayout
+
+
+def geometry(
+    sizes: tuple[int, int, int], heads: tuple[int, int, int], sliding_window: int, capacity: int
+) -> Geometry:
+    """`sizes` is (batch, tokens, hidden size), and `heads` is (query heads, KV heads, d)."""
+    batch, tokens, hidden = sizes
+    q_heads, kv_heads, d_head = heads
+    window = capacity if sliding_window == 0 else min(sliding_window, capacity)
+    layout = head_layout(d_head)
+    return Geometry(batch, tokens, hidden, q_heads, kv_heads, d_head, window, capacity, layout)
+
+
+def all_heads(shape: Geometry) -> HeadRange:
+    return HeadRange(0, shape.q_heads, 0, shape.kv_heads)
+
+
+def group_size(shape: Geometry) -> int:
+    """Query heads per KV head."""
+    return shape.q_heads // shape.kv_heads

@@ -1,0 +1,91 @@
+"""Keeps one token's NaN or inf from reaching another's output.
+
+A matmul multiplies what a row must not see by 0, and 0 x NaN is NaN. That spreads a bad value
+through P V, and on trn1 through every transpose. So bad values are zeroed as bits before they meet
+a matmul that mixes tokens, and the outputs that should have seen them are made non-finite after it.
+
+Magnitudes from 2^40 up count as bad in attention, since their scores could pass any mask.
+"""
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.tile.elementwise import iota, scalar_op
+from nkilib.kernels.tile.hardware import sbuf
+from nkilib.kernels.tile.types import DType, Tensor
+
+_LIMIT_SQUARED = 1.2089258196146292e24  # 2^80
+LIMIT_BITS = 21376.0  # 0x5380: 2^40 in bf16
+_HUGE = 1e30  # its square overflows
+
+
+def bounded_rows(tile: Tensor) -> Tensor:
+    """A row mask, [P, 1] int32: all bits set where a row's norm is below 2^40, and else none."""
+    total = sbuf((tile.shape[0], 1), nl.float32)
+    nisa.activation(
+        dst=sbuf(tile.shape, nl.bfloat16),
+        op=nl.square,
+        data=tile,
+        reduce_op=nl.add,
+        reduce_res=total,
+        reduce_cmd=nisa.reduce_cmd.reset_reduce,
+    )
+    return scalar_op(total, nl.less, _LIMIT_SQUARED, nl.multiply, -1.0, nl.int32)
+
+
+def _finite_rows(tile: Tensor) -> Tensor:
+    """The row mask of the rows of a [P, n] tile that have a finite sum."""
+    total = sbuf((tile.shape[0], 1), nl.float32)
+    reset = nisa.reduce_cmd.reset_reduce
+    nisa.activation(tile, nl.copy, tile, reduce_op=nl.add, reduce_res=total, reduce_cmd=reset)
+    is_finite = scalar_op(total, nl.multiply, 0.0, nl.equal, 0.0)
+    return scalar_op(is_finite, nl.multiply, -1.0, dtype=nl.int32)
+
+
+def mask_rows(dst: Tensor, src: Tensor, mask: Tensor) -> None:
+    """Copy the rows that a row mask keeps, and zero the others."""
+    words = nl.int32
+    if src.dtype in (nl.bfloat16, nl.float16) and src.shape[-1] % 2 == 1:
+        words = nl.int16
+        mask = scalar_op(mask, nl.multiply, 1.0, dtype=nl.int16)
+    nisa.tensor_scalar(
+        dst.view(words), src.view(words), nl.bitwise_and, mask, engine=nisa.engine.vector
+    )
+
+
+def isolating_identity(tile: Tensor) -> Tensor:
+    """Zero a [rows, n] tile's non-finite rows, and return a matrix that transposes it on trn1.
+
+    That is the identity with NaN on the diagonal of those rows, so they alone come out as NaN.
+    """
+    mask = _finite_rows(tile)
+    mask_rows(tile, tile, mask)
+    one, nan = _one_and_nan_bits(tile.dtype)
+    diagonal = scalar_op(mask, nl.multiply, nan - one, nl.add, nan)
+    rows = tile.shape[0]
+    bits = nl.uint32 if tile.dtype == nl.float32 else nl.uint16
+    identity = scalar_op(iota(rows, rows, 0, 1, -1), nl.equal, 0.0, nl.multiply, diagonal, bits)
+    return identity.view(tile.dtype)
+
+
+def _one_and_nan_bits(dtype: DType) -> tuple[float, float]:
+    if dtype == nl.float32:
+        return float(0x3F800000), float(0x7FC00000)
+    return (
+        (float(0x3F80), float(0x7FC0)) if dtype == nl.bfloat16 else (float(0x3C00), float(0x7E00))
+    )
+
+
+def zero_unbounded(dst: Tensor, src: Tensor) -> Tensor:
+    """Copy bf16 elements below 2^40, and zero the rest. Returns their magnitudes, as bits."""
+    bits = src.view(nl.uint16)
+    magnitudes = scalar_op(bits, nl.bitwise_and, 0x7FFF, dtype=nl.uint16)
+    nisa.scalar_tensor_tensor(
+        dst.view(nl.uint16), magnitudes, nl.less, LIMIT_BITS, nl.multiply, bits
+    )
+    return magnitudes
+
+
+def poison(counts: Tensor) -> Tensor:
+    """0 where a count of bad values is 0, and infinite elsewhere. Add it to what saw them."""
+    return scalar_op(counts, nl.multiply, _HUGE, nl.multiply, _HUGE)
