@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from hw_tests.cases.support import each_workload, verify_cte, verify_tkg, worst_token_error
@@ -13,6 +14,7 @@ from nkilib.workload import (
     OUTPUT_LIMIT,
     UNSHARDED,
     Expected,
+    Workload,
     build_arguments,
     chunk_arguments,
 )
@@ -72,3 +74,17 @@ def test_weights_that_exceed_sbuf(launcher, workload):
     arguments.update({name: arguments[name].copy() for name in ("k_cache", "v_cache")})
     verify_cte(launcher, chunk_arguments(arguments, 0, 130))
     verify_tkg(launcher, chunk_arguments(arguments, 130, 132))
+
+
+@pytest.mark.parametrize(("d_head", "rope_dtype"), [(64, "fp32"), (128, "fp32"), (64, "bf16")])
+def test_prefill_and_decode_store_the_same_keys(launcher, d_head, rope_dtype):
+    """Small whole numbers sum exactly in any order, which leaves only RoPE's rounding."""
+    workload = Workload(tokens=8, prior=1000, hidden=256, d_head=d_head, rope_dtype=rope_dtype)
+    stored = []
+    for kernel in (swa_fused_cte, swa_fused_tkg):
+        arguments = build_arguments(workload)
+        rng = np.random.default_rng(0)
+        for name in ("hidden_states", "qkv_weight", "qkv_bias"):
+            arguments[name][:] = rng.integers(-9, 10, arguments[name].shape)
+        stored.append(launcher(kernel, **arguments)[1].tobytes())
+    assert stored[0] == stored[1]

@@ -163,7 +163,7 @@ def plan_qkv(layer: FusedLayer, own_tokens: Span) -> tuple[DecodeQKV, list[Pipel
         inputs=feature_stack(rows[1] - rows[0], tokens),
         is_split=is_split,
         token_major_tables=[],
-        tables=sbuf((TILE, 2, tokens), nl.bfloat16),
+        tables=sbuf((TILE, 2, tokens), nl.float32),
     )
 
     hidden = layer.hidden_states.flatten_dims(0, 1)
@@ -179,7 +179,7 @@ def plan_qkv(layer: FusedLayer, own_tokens: Span) -> tuple[DecodeQKV, list[Pipel
             inputs = step
         else:  # loaded late, so that trn1 stages one tile at a time
             inputs.work.extend(step.loads + step.work)
-        tables = sbuf((stop - start, 2, shape.d_head), nl.bfloat16)
+        tables = sbuf((stop - start, 2, shape.d_head), nl.float32)
         table_loads.append(dma_task(tables[:, 0, :], cos[start:stop, :]))
         table_loads.append(dma_task(tables[:, 1, :], sin[start:stop, :]))
         qkv.token_major_tables.append(tables)

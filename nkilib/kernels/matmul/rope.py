@@ -1,7 +1,8 @@
 """RoPE: each head's (x1, x2) becomes (x1 cos - x2 sin, x2 cos + x1 sin).
 
 It is the way out of PSUM for Q and K. An operand in PSUM lets the Vector engine multiply in fp32 at
-its full rate, so neither the projection nor the tables are rounded before their products.
+its full rate, so neither the projection nor the tables are rounded before their products. Those are
+rounded to bf16, and so is their sum. Prefill and decode differ only in which axis holds features.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from nkilib.kernels.tile.copies import repeat, scalar_copy
 from nkilib.kernels.tile.elementwise import tensor_op
 from nkilib.kernels.tile.finite import isolating_identity
 from nkilib.kernels.tile.hardware import TILE, is_gen2, sbuf
-from nkilib.kernels.tile.tasks import Task, indexed_tasks
+from nkilib.kernels.tile.tasks import Task, task
 from nkilib.kernels.tile.transpose import tensor_transpose
 from nkilib.kernels.tile.types import Tensor
 
@@ -23,18 +24,23 @@ class RopeTables(nl.NKIObject):
     """In SBUF: token-major [tokens, d], or feature-major [128 (feature), tokens]."""
 
     cos: Tensor
-    sin: Tensor  # if feature-major, negated in the second half of each head
+    signed_sin: Tensor  # see `sign_sines`
     d_head: int
     is_feature_major: bool
+
+
+def sign_sines(sin: Tensor) -> None:
+    """Negate the sines that x2 is multiplied by, in a table [..., d]."""
+    second = sin[..., sin.shape[-1] // 2 :]
+    scalar_copy(second, second, -1.0)
 
 
 def transpose_tables(dst: Tensor, tables: Tensor) -> None:
     """Make feature-major tables, [128, cos and sin, tokens], from [tokens, cos and sin, d]."""
     tokens, _, d_head = tables.shape
-    tiled = sbuf((tokens, 2, TILE // d_head, d_head), nl.bfloat16)
+    tiled = sbuf((tokens, 2, TILE // d_head, d_head), tables.dtype)
     scalar_copy(tiled, repeat(tables, 2, TILE // d_head))
-    second_half = tiled[:, 1, :, d_head // 2 :]
-    scalar_copy(second_half, second_half, -1.0)
+    sign_sines(tiled[:, 1])
     identity = None
     if is_gen2() and tokens > 1:
         identity = isolating_identity(tiled.flatten_dims(1, 3))
@@ -42,30 +48,29 @@ def transpose_tables(dst: Tensor, tables: Tensor) -> None:
     tensor_transpose(dst, sources, 1.0, identity)
 
 
-def _finish_half(work: tuple[Tensor, Tensor, Tensor], index: int) -> None:
-    dst, cosines, sines = work
-    half = dst.shape[2] // 2
-    if index == 1:
-        nisa.tensor_tensor(dst[:, :, half:], cosines[:, :, half:], sines[:, :, :half], nl.add)
-    else:
-        nisa.tensor_tensor(dst[:, :, :half], cosines[:, :, :half], sines[:, :, half:], nl.subtract)
+def _features(tile: Tensor, start: int, tables: RopeTables) -> Tensor:
+    """Half a head's worth of features of [tokens, heads, d] or [128 (feature), tiles, tokens]."""
+    own = slice(start, start + tables.d_head // 2)
+    return tile[own] if tables.is_feature_major else tile[:, :, own]
+
+
+def _add(work: tuple[Tensor, Tensor, Tensor]) -> None:
+    nisa.tensor_tensor(dst=work[0], data1=work[1], data2=work[2], op=nl.add)
 
 
 def rotate(dst: Tensor, heads: Tensor, tables: RopeTables) -> list[Task]:
     """Begin dst = RoPE(heads), which frees `heads`. Returns the tasks that finish it."""
-    count = heads.shape[1]
-    if not tables.is_feature_major:
-        cosines = tensor_op(heads, nl.multiply, repeat(tables.cos, 1, count), nl.bfloat16)
-        sines = tensor_op(heads, nl.multiply, repeat(tables.sin, 1, count), nl.bfloat16)
-        return indexed_tasks(_finish_half, (dst, cosines, sines), 2)
     half = tables.d_head // 2
-    sines = sbuf(heads.shape, nl.float32)
-    for start in range(0, TILE, half):
-        other = start + half if start % tables.d_head == 0 else start - half
-        sin = repeat(tables.sin[start : start + half], 1, count)
+    sin = repeat(tables.signed_sin, 1, heads.shape[1])
+    sines = sbuf(heads.shape, nl.bfloat16)
+    for start in range(0, heads.shape[0 if tables.is_feature_major else 2], half):
+        # Each product lands on its partner: only a result may change partitions.
+        partner = start + half if start % tables.d_head == 0 else start - half
         nisa.tensor_tensor(
-            sines[other : other + half], heads[start : start + half], sin, nl.multiply
+            dst=_features(sines, partner, tables),
+            data1=_features(heads, start, tables),
+            data2=_features(sin, start, tables),
+            op=nl.multiply,
         )
-    cosines = tensor_op(heads, nl.multiply, repeat(tables.cos, 1, count))
-    nisa.tensor_tensor(dst=dst, data1=cosines, data2=sines, op=nl.add)
-    return []
+    cosines = tensor_op(heads, nl.multiply, repeat(tables.cos, 1, heads.shape[1]), nl.bfloat16)
+    return [task(_add, (dst, cosines, sines))]

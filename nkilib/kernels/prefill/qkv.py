@@ -17,7 +17,7 @@ from nkilib.kernels.matmul.products import (
     resident_products,
     slice_by_slice,
 )
-from nkilib.kernels.matmul.rope import RopeTables
+from nkilib.kernels.matmul.rope import RopeTables, sign_sines
 from nkilib.kernels.matmul.weights import Weights, plan_affine_weights
 from nkilib.kernels.prefill.plan import HeadPass
 from nkilib.kernels.spec.geometry import Geometry
@@ -52,7 +52,7 @@ class QKVTile(nl.NKIObject):
     index: int
     count: int  # of tokens, without those that pad the last tile
     heads: Tensor  # SBUF [128 (token), heads of Q then K then V, d] bf16; Q may be left out
-    unfinished: list[list[Task]]  # per bank of Q and K, what the hook left for later
+    unfinished: list[Task]  # what the hook on Q and K has left for later
     hidden: Tensor | None = None  # SBUF [128 (feature), slices, tokens]
     rope: RopeTables | None = None
 
@@ -127,6 +127,7 @@ def load_step(tile: QKVTile) -> PipelineStep:
             rows = tile_rows(table, tile)
             tables.append(sbuf(rows.shape, rows.dtype))
             step.loads.append(dma_task(tables[-1], rows))
+        step.work.append(task(sign_sines, tables[1]))
         tile.rope = RopeTables(tables[0], tables[1], source.shape.d_head, False)
     return step
 
@@ -151,25 +152,13 @@ def _evict(work: tuple[Product, QKVTile]) -> None:
             is_feature_major=False,
             rope=tile.rope,
         )
-        tile.unfinished.append(transform_qk(source.variant, qk))
+        tile.unfinished.extend(transform_qk(source.variant, qk))
 
 
-def _advance_oldest(tile: QKVTile) -> None:
-    if len(tile.unfinished) > 0:
-        tasks = tile.unfinished[0]
-        run(between(tasks, 0, 1))
-        tile.unfinished[0] = between(tasks, 1, len(tasks))
-
-
-def _finish_oldest(tile: QKVTile) -> None:
-    if len(tile.unfinished) > 0:
-        run(tile.unfinished[0])
-        tile.unfinished = between(tile.unfinished, 1, len(tile.unfinished))
-
-
-def _finishing_tasks(tile: QKVTile) -> list[Task]:
-    """Complete the oldest unfinished bank. In two tasks, it holds up the Vector engine less."""
-    return [task(_advance_oldest, tile), task(_finish_oldest, tile)]
+def _finish_qk(tile: QKVTile) -> None:
+    """Apart from the epilogue, this holds up the Vector engine less."""
+    run(tile.unfinished)
+    tile.unfinished = []
 
 
 def _products(tile: QKVTile) -> list[ResidentProduct]:
@@ -194,7 +183,7 @@ def project_tasks(tile: QKVTile) -> tuple[list[Task], list[Task]]:
     for product in _products(tile):
         matmuls = bank_by_bank([product])
         tasks.extend(interleave(matmuls[:-1], owed) + matmuls[-1:])
-        owed = _finishing_tasks(tile)
+        owed = [task(_finish_qk, tile)]
     return tasks, owed
 
 
@@ -230,7 +219,7 @@ def plan_prologue(source: QKVSource, tiles: list[QKVTile]) -> Prologue:
         for bank in range(len(banks)):
             first = slices - 1 if bank < len(early) else 0
             ending.extend(slice_by_slice([banks[bank]], first, slices))
-            ending.extend(_finishing_tasks(tiles[index]))
+            ending.append(task(_finish_qk, tiles[index]))
         prologue.endings.append(ending)
     prologue.loads.extend(between(weights.loads, len(tiles), len(weights.loads)))
     prologue.shared.extend(slice_by_slice(open_banks, 0, together))
