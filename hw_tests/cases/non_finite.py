@@ -8,7 +8,7 @@ import pytest
 from hw_tests.cases.support import verify_cte, verify_stages, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
 from nkilib.experimental.projection import linear
-from nkilib.workload import CACHE_DTYPES, Workload, build_arguments
+from nkilib.workload import CACHE_DTYPES, Expected, Workload, build_arguments
 from nkilib.workload.slots import write_slots
 from nkilib.workload.stages import run_stages
 
@@ -119,6 +119,32 @@ def test_padding_may_hold_anything(launcher, verify, lengths, tokens, filler, ch
     for name in ("hidden_states", "cos_cache", "sin_cache"):
         arguments[name][np.arange(tokens) >= arguments["seq_lens"]] = filler
     verify(launcher, arguments)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "tokens", "prior", "length"),
+    [(swa_fused_cte, 128, 200, 20), (swa_fused_tkg, 8, 223, 1)],
+    ids=["prefill", "decode"],
+)
+def test_padding_needs_no_blocks(launcher, kernel, tokens, prior, length):
+    """The table ends with the real tokens, and they still see all of the prior."""
+    arguments = build_arguments(Workload(tokens=tokens, prior=prior, block_size=32, window=0))
+    arguments["seq_lens"] = np.array([[length]], np.int32)
+    tables = arguments["block_tables"][:, :7].copy()
+    expected = Expected(arguments, launcher.target)
+    expected.judge(launcher(kernel, **{**arguments, "block_tables": tables})).require_correct()
+
+
+@expects_nan
+def test_a_bad_query_alone_shows_in_decode(launcher):
+    arguments = build_arguments(EIGHT)
+    arguments["qkv_bias"][0, 7] = np.nan
+    assert not _is_finite(launcher(swa_fused_tkg, **arguments)[0]).any()
+
+
+def test_a_projection_takes_the_largest_finite_rows(launcher):
+    x, weight = np.full((4, 256), 3e38, np.float32), np.full((8, 256), 1e-30, np.float32)
+    np.testing.assert_allclose(launcher(linear, x, weight), 256 * 3e8, rtol=1e-4)
 
 
 def test_padding_does_not_claim_a_recycled_block(launcher):

@@ -43,6 +43,6 @@ def fused_layer(
     batch, tokens, _ = sizes
     check_rope(variant, batch, tokens, d_head)
     cache = open_cache(cache_arguments, batch, tokens, kv_heads, block_size, d_head)
-    shape = check_variant(variant, sizes, heads, cache.capacity)
+    shape = check_variant(variant, sizes, heads, cache.capacity, cache_arguments.seq_lens != None)
     check_output_projection(out.weight, out.bias, shape)
     return FusedLayer(shape, variant, hidden_states, qkv, out, cache)

@@ -175,6 +175,7 @@ REPORTS = [
     Report("R4", "memset", lambda make: nisa.nc_n_gather(make((16, 8), "float32"), wide(), wide(8, "uint32")), nl.ndarray, nl.zeros),
     Report("R5", "one row", gather_from, (8, 4), (4, 8), "trn1"),
     Report("R5", "one row", lambda at: nisa.dma_copy(tile(16, 4), hbm(4, 8).ap([[8, 16], [1, 4]], at, vector_offset=col("int32"))), 5, 4, "inf2"),
+    Report("R5", "one row", lambda at: nisa.dma_copy(tile(16, 4), hbm(4, 8).ap([[8, 16], [1, 4]], at, vector_offset=col("int32"))), 8, 0, "trn1"),
     Report("R6", "sendrecv", overwrite_after_reads, None, 1, cores=2),
     Report("R6", "sendrecv", overwrite_after_reads, 0, 1, cores=2),
     Report("R6", "sendrecv", overwrite_after_barrier, ("read",), ("read", "barrier"), cores=2),

@@ -43,7 +43,8 @@ def paged_attention(
     expect("q", q, [(batch, tokens, q_heads, d_head)], [nl.bfloat16])
     assert q_heads % kv_heads == 0, f"q has {q_heads} heads; it needs a multiple of k's {kv_heads}"
     variant = Variant(scale, sliding_window, sink)
-    shape = check_variant(variant, (batch, tokens, 0), (q_heads, kv_heads, d_head), cache.capacity)
+    heads = (q_heads, kv_heads, d_head)
+    shape = check_variant(variant, (batch, tokens, 0), heads, cache.capacity, seq_lens != None)
     check_instruction_limit(shape)
     plan = plan_prefill(shape, core_index(), core_count(), False)
 

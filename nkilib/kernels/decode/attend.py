@@ -37,21 +37,19 @@ from nkilib.kernels.softmax.non_finite import (
     no_bad_tokens,
     note_bad_runs,
     poison_by_token,
+    zero_bad_features,
 )
 from nkilib.kernels.softmax.online import PIPELINE_DEPTH, SoftmaxPipeline
 from nkilib.kernels.softmax.split_kv import lowest_row_max, merged_with_other_core
 from nkilib.kernels.softmax.state import KeySegment, KVChunk, OnlineSoftmax, ValueRuns, softmax_step
 from nkilib.kernels.spec.heads import HeadRange
 from nkilib.kernels.tile.elementwise import fill
-from nkilib.kernels.tile.finite import zero_unbounded
 from nkilib.kernels.tile.hardware import BANK, TILE, core_count, is_gen2, sbuf
 from nkilib.kernels.tile.integers import ceil_div
 from nkilib.kernels.tile.tasks import run
 from nkilib.kernels.tile.tensor_engine import least_columns
 from nkilib.kernels.tile.transpose import (
     identity_matrix,
-    slice_spans,
-    slices_of,
     tensor_transpose,
     unstack,
 )
@@ -275,14 +273,6 @@ def _finish_query_tile(attention: DecodeAttention, item: WorkItem) -> None:
     place_rows(attention.qkv, item.group.heads, rows, attention.output[:, :, own])
 
 
-def _zero_bad_queries(qkv: DecodeQKV) -> None:
-    """trn1's transposes would spread their scores. Their keys are bad too, and note the fault."""
-    shape = qkv.layer.shape
-    for rows in slice_spans(0, shape.q_heads * shape.d_head, max(1, BANK // qkv.heads.shape[2])):
-        queries = slices_of(qkv.heads, rows)
-        zero_unbounded(queries, queries)
-
-
 def attend(attention: DecodeAttention) -> None:
     """Fill `attention.output`. The first item must have been gathered, cleaned and prepared."""
     plan = attention.tiles.plan
@@ -291,7 +281,8 @@ def attend(attention: DecodeAttention) -> None:
     if core_count() > 1:
         fill(attention.output, 0.0)
     if attention.bad != None and is_gen2():
-        _zero_bad_queries(attention.qkv)
+        shape = attention.tiles.shape  # trn1's transposes would spread a bad query's scores
+        zero_bad_features(attention.bad, attention.qkv.heads, shape.q_heads * shape.d_head)
     for index in range(1, min(len(items), GATHERS_AHEAD)):
         gather_item(attention, items[index])
     pipeline = SoftmaxPipeline()

@@ -101,9 +101,10 @@ def _gather_entries(cache: PagedCache, dst: Tensor, numbers: Tensor) -> None:
     flat = tables.reshape((tables.size, 1))
     step = 1 if is_gen2() else count  # rule R5
     for first in range(0, count, step):
-        source = flat.ap(
-            [[1, rows], [1, step]], offset=first, vector_offset=numbers, indirect_dim=0
+        own = (
+            numbers if first == 0 else scalar_op(numbers, nl.add, float(first), dtype=numbers.dtype)
         )
+        source = flat.ap([[1, rows], [1, step]], vector_offset=own, indirect_dim=0)
         nisa.dma_copy(dst=dst[:, first : first + step], src=source)
 
 

@@ -113,8 +113,12 @@ def rows_at(
     """View a plane as [P, KV heads, one row], from [P, 1] indices."""
     row = plane.shape[1]
     head = cache.layout.head_stride()
+    offset = first_head * head
+    if is_gen2() and offset > 0:  # nor may an offset leave the row there (rule R5)
+        indices = scalar_op(indices, nl.add, float(offset // row), dtype=indices.dtype)
+        offset = 0
     pattern = [[row, indices.shape[0]], [head, heads], [1, row]]
-    return plane.ap(pattern, offset=first_head * head, vector_offset=indices, indirect_dim=0)
+    return plane.ap(pattern, offset=offset, vector_offset=indices, indirect_dim=0)
 
 
 def gather_rows(

@@ -10,9 +10,10 @@ import nki.language as nl
 
 from nkilib.kernels.tile.elementwise import converted, full, iota, scalar_op
 from nkilib.kernels.tile.finite import LIMIT_BITS, poison, zero_unbounded
-from nkilib.kernels.tile.hardware import TILE, psum, sbuf
+from nkilib.kernels.tile.hardware import BANK, TILE, psum, sbuf
 from nkilib.kernels.tile.indices import floor_divide
 from nkilib.kernels.tile.tensor_engine import matmul
+from nkilib.kernels.tile.transpose import slice_spans, slices_of
 from nkilib.kernels.tile.types import Span, Tensor
 
 
@@ -31,13 +32,26 @@ def no_bad_tokens(tokens: int, per_sequence: int, per_tile: int, runs: int) -> B
     return BadTokens(flags, scalar_op(of_token, nl.equal, of_run), per_sequence)
 
 
+def _note_magnitudes(bad: BadTokens, magnitudes: Tensor) -> None:
+    flags = bad.flags[: magnitudes.shape[0], :]
+    nisa.scalar_tensor_tensor(flags, magnitudes, nl.greater_equal, LIMIT_BITS, nl.maximum, flags)
+
+
 def without_bad_elements(bad: BadTokens, features: Tensor) -> Tensor:
     """A copy of K or V of the new tokens, [depth, tokens], with bad elements zeroed and noted."""
     result = sbuf(features.shape, nl.bfloat16)
-    magnitudes = zero_unbounded(result, features)
-    flags = bad.flags[: features.shape[0], :]
-    nisa.scalar_tensor_tensor(flags, magnitudes, nl.greater_equal, LIMIT_BITS, nl.maximum, flags)
+    _note_magnitudes(bad, zero_unbounded(result, features))
     return result
+
+
+def zero_bad_features(bad: BadTokens, stack: Tensor, count: int) -> None:
+    """The same in place, for the first `count` features of [128 (feature), tiles, tokens]."""
+    for rows in slice_spans(0, count, max(1, BANK // stack.shape[2])):
+        part = slices_of(stack, rows)
+        by_token = zero_unbounded(part, part).permute((0, 2, 1))
+        largest = sbuf((part.shape[0], part.shape[2]), nl.float32)
+        nisa.tensor_reduce(dst=largest, op=nl.maximum, data=by_token, axis=2)
+        _note_magnitudes(bad, largest)
 
 
 def note_bad_runs(bad: BadTokens, mask: Tensor, tokens: Span) -> None:

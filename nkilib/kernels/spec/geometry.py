@@ -20,17 +20,33 @@ class Geometry(nl.NKIObject):
     window: int  # see `window`; never 0 here
     capacity: int  # positions that one row of the block table covers
     layout: HeadLayout
+    least_tokens: int  # new tokens for which a table has room, if it has any: fewer with padding
 
 
 def geometry(
-    sizes: tuple[int, int, int], heads: tuple[int, int, int], sliding_window: int, capacity: int
+    sizes: tuple[int, int, int],
+    heads: tuple[int, int, int],
+    sliding_window: int,
+    capacity: int,
+    is_padded: bool = False,
 ) -> Geometry:
     """`sizes` is (batch, tokens, hidden size), and `heads` is (query heads, KV heads, d)."""
     batch, tokens, hidden = sizes
     q_heads, kv_heads, d_head = heads
     window = capacity if sliding_window == 0 else min(sliding_window, capacity)
     layout = head_layout(d_head)
-    return Geometry(batch, tokens, hidden, q_heads, kv_heads, d_head, window, capacity, layout)
+    return Geometry(
+        batch,
+        tokens,
+        hidden,
+        q_heads,
+        kv_heads,
+        d_head,
+        window,
+        capacity,
+        layout,
+        1 if is_padded else tokens,
+    )
 
 
 def all_heads(shape: Geometry) -> HeadRange:

@@ -28,7 +28,11 @@ def check_rope(variant: Variant, batch: int, tokens: int, d_head: int) -> None:
 
 
 def check_variant(
-    variant: Variant, sizes: tuple[int, int, int], heads: tuple[int, int, int], capacity: int
+    variant: Variant,
+    sizes: tuple[int, int, int],
+    heads: tuple[int, int, int],
+    capacity: int,
+    is_padded: bool,
 ) -> Geometry:
     """Check the options of attention itself. The other arguments are those of `geometry`."""
     window = variant.sliding_window
@@ -36,7 +40,7 @@ def check_variant(
     assert variant.scale > 0.0, f"scale is {variant.scale}; it must be positive"
     if variant.sink != None:
         expect("sink", variant.sink, [(sizes[0], heads[0])], [nl.float32])
-    shape = geometry(sizes, heads, window, capacity)
+    shape = geometry(sizes, heads, window, capacity, is_padded)
     assert shape.window <= MAX_CONTEXT, (
         f"sliding_window is {window} and block_tables covers {capacity} positions; the "
         f"limit on the keys that a query may see is {MAX_CONTEXT}, so narrow one of them"

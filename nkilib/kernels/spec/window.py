@@ -28,7 +28,7 @@ def prior_reach(shape: Geometry) -> int:
     """The most cached tokens that a query can see, whatever the prior turns out to be."""
     if is_narrow(shape):
         return look_back(shape)
-    return min(look_back(shape), shape.capacity - shape.tokens)
+    return min(look_back(shape), shape.capacity - shape.least_tokens)
 
 
 def first_key_tile(shape: Geometry, query_tile: int) -> int:

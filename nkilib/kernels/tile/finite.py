@@ -12,34 +12,47 @@ import nki.language as nl
 
 from nkilib.kernels.tile.elementwise import iota, scalar_op
 from nkilib.kernels.tile.hardware import sbuf
-from nkilib.kernels.tile.types import DType, Tensor
+from nkilib.kernels.tile.integers import ceil_div
+from nkilib.kernels.tile.types import DType, Operator, Tensor
 
 _LIMIT_SQUARED = 1.2089258196146292e24  # 2^80
 LIMIT_BITS = 21376.0  # 0x5380: 2^40 in bf16
 _HUGE = 1e30  # its square overflows
+_TINY = 1e-30
+_COLUMNS_AT_ONCE = 2048  # bounds the results that nobody reads
+
+
+def _row_sums(tile: Tensor, op: Operator, scale: float) -> Tensor:
+    """The sums of op(tile * scale) for a [P, n] tile, on the Scalar engine."""
+    rows, width = tile.shape
+    sums = sbuf((rows, ceil_div(width, _COLUMNS_AT_ONCE)), nl.float32)
+    for index in range(sums.shape[1]):
+        part = tile[:, index * _COLUMNS_AT_ONCE : min(width, (index + 1) * _COLUMNS_AT_ONCE)]
+        nisa.activation(
+            dst=sbuf(part.shape, nl.bfloat16),
+            op=op,
+            data=part,
+            scale=scale,
+            reduce_op=nl.add,
+            reduce_res=sums[:, index : index + 1],
+            reduce_cmd=nisa.reduce_cmd.reset_reduce,
+        )
+    if sums.shape[1] == 1:
+        return sums
+    total = sbuf((rows, 1), nl.float32)
+    nisa.tensor_reduce(dst=total, op=nl.add, data=sums, axis=1)
+    return total
 
 
 def bounded_rows(tile: Tensor) -> Tensor:
     """A row mask, [P, 1] int32: all bits set where a row's norm is below 2^40, and else none."""
-    total = sbuf((tile.shape[0], 1), nl.float32)
-    nisa.activation(
-        dst=sbuf(tile.shape, nl.bfloat16),
-        op=nl.square,
-        data=tile,
-        reduce_op=nl.add,
-        reduce_res=total,
-        reduce_cmd=nisa.reduce_cmd.reset_reduce,
-    )
+    total = _row_sums(tile, nl.square, 1.0)
     return scalar_op(total, nl.less, _LIMIT_SQUARED, nl.multiply, -1.0, nl.int32)
 
 
 def _finite_rows(tile: Tensor) -> Tensor:
-    """The row mask of the rows of a [P, n] tile that have a finite sum."""
-    total = sbuf((tile.shape[0], 1), nl.float32)
-    reset = nisa.reduce_cmd.reset_reduce
-    nisa.activation(tile, nl.copy, tile, reduce_op=nl.add, reduce_res=total, reduce_cmd=reset)
-    is_finite = scalar_op(total, nl.multiply, 0.0, nl.equal, 0.0)
-    return scalar_op(is_finite, nl.multiply, -1.0, dtype=nl.int32)
+    """The row mask of the finite rows. Scaled this far down, their squares cannot add up to `_HUGE`."""
+    return scalar_op(_row_sums(tile, nl.square, _TINY), nl.less, _HUGE, nl.multiply, -1.0, nl.int32)
 
 
 def mask_rows(dst: Tensor, src: Tensor, mask: Tensor) -> None:

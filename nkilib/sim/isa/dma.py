@@ -68,7 +68,7 @@ def _check_partitions(core: Core, count: int) -> None:
 def _check_within_row(core: Core, src: NkiTensor, source: Operand) -> None:
     assert src._indirection is not None
     row, layout = src._indirection.stride, source.layout
-    if row and not -layout.low <= src.offset % row < row - layout.high:
+    if row and not -layout.low <= src.offset < row - layout.high:
         core.report(
             "R5",
             f"on trn1 a gather reads within one row of its source, here {row} elements; "
