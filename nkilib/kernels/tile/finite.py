@@ -51,7 +51,7 @@ def bounded_rows(tile: Tensor) -> Tensor:
 
 
 def _finite_rows(tile: Tensor) -> Tensor:
-    """The row mask of the finite rows. Scaled this far down, their squares cannot add up to `_HUGE`."""
+    """The row mask of the finite rows, whose squares are scaled down so as not to overflow."""
     return scalar_op(_row_sums(tile, nl.square, _TINY), nl.less, _HUGE, nl.multiply, -1.0, nl.int32)
 
 
