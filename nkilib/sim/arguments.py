@@ -134,7 +134,9 @@ class Arguments:
         for _, tensor in self._tensors.values():
             # What a kernel updates, such as a cache, may hold anything where it is unused.
             if tensor.dtype in dtypes.FLOATS and not tensor._storage.touched:
-                found = np.argwhere(~np.isfinite(_array_of(tensor)))
+                values = _array_of(tensor)
+                # -inf is an ordinary logit: a mask, or a sink that takes no weight.
+                found = np.argwhere(np.isnan(values) | (values == np.inf))
                 if len(found):
                     message = (
                         f"the output has NaN, and {tensor.name} is not finite at "

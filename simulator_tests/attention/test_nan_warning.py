@@ -23,3 +23,20 @@ def test_nan_that_reaches_no_output_is_not():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         simulate_kernel(swa_fused_cte, **arguments, seq_lens=np.array([[100]], np.int32))
+
+
+def test_a_sink_of_minus_infinity_is_not_blamed():
+    arguments = build_arguments(Workload(prior=5))
+    arguments["sink"][:] = -np.inf
+    arguments["k_cache"][:] = np.nan  # the real cause, in an argument that is never named
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        output, *_ = simulate_kernel(swa_fused_cte, **arguments)
+    assert np.isnan(output).any()
+
+
+def test_nan_beside_it_is():
+    arguments = build_arguments(Workload(prior=5))
+    arguments["sink"][0, :2] = -np.inf, np.nan
+    with pytest.warns(SimulationWarning, match=r"sink is not finite at \[0, 1\]"):
+        simulate_kernel(swa_fused_cte, **arguments)
