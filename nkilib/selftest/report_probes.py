@@ -83,4 +83,5 @@ REPORT_PROBES: list[tuple[str, str, Callable[[], Probe]]] = [
     ("R12", "a scatter from 21 partitions", partial(_scatter_rows, 21)),
     ("R14", "a predicate with stride 0", _copy_flagged_rows),
     ("R18", "a matmul whose stationary is 8 x 16", partial(_product, 8, 16)),
+    ("R18", "a matmul whose stationary is 64 x 32", partial(_product, 64, 32)),
 ]

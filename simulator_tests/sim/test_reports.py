@@ -197,6 +197,8 @@ REPORTS = [
     Report("R14", "broadcast", lambda columns: nisa.select_reduce(t(), mask(columns), wide(), 0.0), 1, 8),
     Report("R17", "private_hbm", lambda buffer: nisa.dma_copy(nl.ndarray((16, 8), "float32", buffer), t()), nl.shared_hbm, nl.private_hbm, "trn1"),
     Report("R18", "16 x 32", lambda count: matmul(psum(count, 8), tile(16, count)), 32, 64, "trn1"),
+    Report("R18", "64 x 32", lambda count: matmul(psum(32, 8), tile(count, 32), tile(count, 8)), 64, 65, "trn1"),
+    Report("R18", "1 x 63", lambda count: matmul(psum(count, 8), tile(1, count), tile(1, 8)), 63, 64, "inf2"),
     Report("I21", "branch", lambda test: test(t()), bool, lambda tile: tile != None),  # noqa: E711
     Report("R15", "nl.rand", lambda seed: seed(offset()), nl.random_seed, nisa.set_rng_seed),
     Report("M8", "2 GB", lambda count: shared(count, 2**15), 2**15, 2**14, "trn1"),
@@ -285,6 +287,7 @@ def test_every_report_has_a_kernel():
     [
         (lambda: gather_from((8, 4)), "trn2"),
         (lambda: nisa.nc_transpose(psum(8, 16), t()), "trn2"),
+        (matmul, "trn2"),
         (lambda: fp8(1, 1, kind="e4m3fn"), "trn3"),
     ],
 )
@@ -304,6 +307,7 @@ def test_a_line_warns_once_however_often_it_runs():
     assert [warning.message.rule for warning in warned] == ["R1"]
 
 
+@pytest.mark.filterwarnings("ignore:.*rule S3")  # two of the codes are NaN
 def test_e4m3fn_arguments_pass_through_e4m3_tiles_unchanged():
     def kernel(x):
         held = nl.ndarray(x.shape, nl.float8_e4m3)

@@ -13,7 +13,7 @@ from nkilib.sim.isa import checks
 from nkilib.sim.operand import Operand
 
 _FULL_ARRAY = ((0, 0), (PARTITIONS, PARTITIONS))
-_GEN2_TRANSPOSE_COLUMNS = 64
+_HALF_ARRAY = PARTITIONS // 2
 _INDEX_GROUP = 32  # partitions that share the offsets of an .indirect() view
 
 
@@ -91,11 +91,11 @@ def _check_transpose(core: Core, dst: Operand, data: Operand) -> None:
         )
     if dst.access.itemsize == 1 and dst.free > 1 and dst.layout.merged[-1][0] != 2:
         raise violation("I5", "a 1-byte result needs an element stride of 2; or widen it to bf16")
-    if core.generation == 2 and data.free < _GEN2_TRANSPOSE_COLUMNS:
+    if core.generation == 2 and data.free < _HALF_ARRAY:
         core.report(
             "R11",
-            f"on trn1 a Tensor transpose takes {_GEN2_TRANSPOSE_COLUMNS} columns or more, not "
-            f"{data.free}; multiply by an identity with nc_matmul",
+            f"on trn1 a Tensor transpose takes {_HALF_ARRAY} columns or more, not {data.free}; "
+            "pad the input, or use the Vector engine within 32 x 32",
         )
 
 
@@ -139,11 +139,11 @@ def nc_matmul(
         _check_transpose(core, result, left)
     elif result.dtype != "float32" and (result.dtype != "bfloat16" or core.generation < 4):
         raise violation("I1", f"dst must be float32 (or bfloat16 on trn3), not {result.dtype}")
-    if core.generation == 2 and max(depth, rows) <= 32 and not is_transpose:
+    if core.generation == 2 and depth <= _HALF_ARRAY and rows < _HALF_ARRAY and not is_transpose:
         core.report(
             "R18",
-            f"on trn1 a stationary of {depth} x {rows} becomes a 32 x 32 array tile, which does "
-            "not compile; pad it to 64 columns",
+            f"on trn1 a stationary of {depth} x {rows} may become a 32 x 32 array tile, which "
+            f"does not compile; pad it to {_HALF_ARRAY} columns, or past {_HALF_ARRAY} rows",
         )
     _check_starts(core, position, result, left, right, bool(tile_size))
     if tile_size:
