@@ -80,7 +80,7 @@ def _linear(
 
 
 def _linear_calls() -> Iterator[Call]:
-    one = np.ones((1, 1), np.float32)
+    one, other = np.ones((2, 1, 1), np.float32)
     for x in _FLOATS:
         for weight in _FLOATS:
             for layout in ("out_in", "in_out"):
@@ -95,7 +95,7 @@ def _linear_calls() -> Iterator[Call]:
             yield _linear(x, x, x, activation=activation)
     yield _linear(*_FLOATS[:1] * 2, tokens=1100, features=1100)
     for name in _OUTPUT_FORMATS:
-        yield _linear(np.uint8, np.uint8, input_scale=one, output_scale=one, output_format=name)
+        yield _linear(np.uint8, np.uint8, input_scale=one, output_scale=other, output_format=name)
         yield _linear(*_FLOATS[:1] * 3, output_scale=one, output_format=name)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nkilib._backend.nki_versions import NKI_07
 from nkilib.sim import dtypes
 from nkilib.sim.constants import NKIObject
 from nkilib.sim.context import current_core
@@ -15,6 +16,7 @@ from nkilib.sim.coverage import Coverage
 from nkilib.sim.errors import Source, kernel_line, strict_violation, violation
 from nkilib.sim.hbm import Touch
 from nkilib.sim.operand import Operand
+from nkilib.sim.ranks import check_ranks
 from nkilib.sim.registers import VirtualRegister
 from nkilib.sim.trace import Access, Engine, Instruction
 
@@ -64,6 +66,7 @@ class Core:
         self.target = launch.target
         self.generation = launch.target.generation
         self.strict = launch.strict
+        self.strict_07 = launch.strict and launch.version >= NKI_07
         self.report = launch.report
         self.program = launch.programs[rank]
         self.instructions = self.program.instructions
@@ -127,6 +130,8 @@ class Core:
         `reads` may hold constants and None, which are passed over. `label` is its `name=`.
         `ignored` is one of `reads` whose values cannot change the result.
         """
+        if self.strict_07:
+            check_ranks(name, engine, writes, reads, detail.get("op0") if detail else None)
         source = kernel_line()
         read_accesses, write_accesses, indices = [], [], []
         from_fraction = may_move = False

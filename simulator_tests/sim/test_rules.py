@@ -329,6 +329,13 @@ def sum_and(**options):
         ("0.5", "needs `reduce_res`", sum_and),
         ("0.5", "reduce_res_negate", lambda: sum_and(reduce_res=col(), reduce_res_negate=True)),
         ("0.5", "16 rows of 128", lambda: nisa.dma_transpose(half(64, 16), half(16, 64), dge_mode=HWDGE)),
+        ("0.7", "most 2", lambda: nisa.nc_transpose(psum(8, 2, 8), t())),
+        ("0.7", "most 4", lambda: nisa.nc_transpose(psum(8, 16), tile(16, 1, 2, 2, 2))),
+        ("0.7", "most 3", lambda: nisa.affine_select(t(), [[1, 8]], 0, tile(16, 2, 2, 2), 0.0)),
+        ("0.7", "most 3", lambda: nisa.tensor_scalar(t("int32"), tile(16, 2, 2, 2, dtype="int32"), nl.add, 1)),
+        ("0.7", "most 4", lambda: nisa.activation(tile(16, 1, 2, 2, 2), nl.exp, t())),
+        ("0.7", "most 5", lambda: tile(16, 1, 1, 2, 2, 2)),
+        ("0.7", "reverse_pred", lambda: nisa.tensor_copy_predicated(tile(128, 8), tile(128, 8), tile(128, 8, dtype="uint8"), True)),
         ("0.7", "dynamic_range", lambda: list(nl.dynamic_range(2))),
         ("0.7", "average", lambda: nisa.tensor_partition_reduce(tile(1, 8), nl.average, t())),
     ],
@@ -343,6 +350,17 @@ def test_strict_mode_keeps_to_the_chosen_version(lacking, says, kernel, monkeypa
     monkeypatch.setenv("NKILIB_NKI_VERSION", lacking)
     with pytest.raises(SimulationError, match=f"{says}.*rule P9"):
         launch(strict=True)
+
+
+def test_nki_07_takes_the_ranks_that_it_states(monkeypatch):
+    def kernel():
+        nisa.nc_transpose(psum(8, 16), tile(16, 2, 2, 2))
+        nisa.nc_transpose(tile(8, 16), tile(16, 1, 2, 2, 2))
+        nisa.affine_select(t(), [[1, 8]], 0, tile(16, 2, 4), 0.0)
+        nisa.tensor_scalar(t(), tile(16, 2, 2, 2, dtype="int32"), nl.add, 1)
+
+    monkeypatch.setenv("NKILIB_NKI_VERSION", "0.7")
+    run(kernel)
 
 
 def test_the_core_count_must_match_the_runtimes(monkeypatch):

@@ -202,6 +202,8 @@ def tensor_copy_predicated(
         source = checks.typed(checks.tile(core, src, "src", "I17"), (result.dtype,), "src", "I17")
         checks.same_size("I17", result, source)
         checks.not_both_psum("I17", source, mask, "src and predicate")
+        if reverse_pred and core.strict_07:
+            raise strict_violation("P9", "NKI 0.7 takes reverse_pred only with a constant src")
     else:
         fill = fill_bits(result, src, "I17")
     stale = result.storage.skipped
