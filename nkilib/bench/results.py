@@ -98,6 +98,10 @@ class Result:
         return self.timing.time_us <= self.limit_us
 
 
+def at_most(time_us: int) -> Goal:
+    return Goal(f"{time_us} us", lambda _: time_us)
+
+
 def efficiency_of(percent: int) -> Goal:
     """At least this share of the row's roofline."""
     return Goal(f"{percent}%", lambda timing: (timing.roofline_us or 0.0) * 100 / percent)

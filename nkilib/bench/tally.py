@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from nkilib._host.arrays import is_array
 from nkilib.launch import Launch
 from nkilib.sim.run import trace_kernel
 from nkilib.sim.timing import replay
+from nkilib.timing import compilation_key
 
 
 class Tally:
@@ -17,9 +17,7 @@ class Tally:
         self._examples: dict[tuple[Any, ...], Launch] = {}
 
     def __call__(self, launch: Launch) -> None:
-        values = (*launch.args, *launch.kwargs.values())
-        shapes = [(tuple(x.shape), x.dtype) if is_array(x) else x for x in values]
-        key = (launch.launcher, launch.kernel, *launch.kwargs, *shapes)
+        key = (launch.launcher, compilation_key(launch.kernel, launch.args, launch.kwargs))
         self._counts[key] += 1
         self._examples.setdefault(key, launch)
 

@@ -1,5 +1,6 @@
 """The least time in which a chip could run a workload."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +51,16 @@ def roofline(workload: Workload, target: Target, cores: int = 1) -> Roofline:
     return Roofline.of(_useful_flops(workload), _bytes_moved(workload), target, cores)
 
 
+def step_roofline(sequences: Sequence[Workload], target: Target, cores: int = 1) -> Roofline:
+    """The bound for unlike sequences in one layer, which reads its weights once for them all."""
+    moved = sum(map(_bytes_moved, sequences)) - (len(sequences) - 1) * _weight_bytes(sequences[0])
+    return Roofline.of(sum(map(_useful_flops, sequences)), moved, target, cores)
+
+
+def _weight_bytes(w: Workload) -> int:
+    return 2 * (_weight_count(w) + w.qkv_bias * w.qkv_columns + w.op_bias * w.hidden)
+
+
 def _weight_count(w: Workload) -> int:
     return w.hidden * (w.qkv_columns + w.q_heads * w.d_head)
 
@@ -67,8 +78,7 @@ def _bytes_moved(w: Workload) -> int:
     """Each weight, activation, visible cached token and new cached token, moved once."""
     new_tokens = (w.batch - len(set(w.idle_rows))) * w.tokens
     cached_tokens = sum(len(w.visible_prior(row)) for row in range(w.batch))
-    parameters = _weight_count(w) + w.qkv_bias * w.qkv_columns + w.op_bias * w.hidden
     input_and_output = 2 * new_tokens * w.hidden
     rope = new_tokens * w.d_head * ROPE_DTYPES[w.rope_dtype].itemsize  # half of cos, half of sin
     per_slot = 2 * w.kv_heads * w.d_head * CACHE_DTYPES[w.cache_dtype].itemsize
-    return 2 * (parameters + input_and_output) + rope + (new_tokens + cached_tokens) * per_slot
+    return _weight_bytes(w) + 2 * input_and_output + rope + (new_tokens + cached_tokens) * per_slot

@@ -16,7 +16,7 @@ LAYERS = [
     {"kernels"},
     {"experimental", "_backend.own_kernels"},
     {"_backend.sdk", "_backend.stacks", "_backend.host_launch", "launch"},
-    {"cache", "linear", "layers", "workload"},
+    {"cache", "linear", "layers", "timing", "workload"},
     {"integrations", "bench", "check", "selftest", "cli", "__main__"},
 ]
 # Parts that may import less than their layer allows: nothing of ours but these.
