@@ -44,12 +44,15 @@ def attention_block(
     k_scale: np.ndarray | None = None,
     v_scale: np.ndarray | None = None,
     seq_lens: np.ndarray | None = None,
+    softmax: str = "exact",
 ) -> BlockResult:
     """Compute the block from the arguments of `swa_fused_cte`, leaving the caches as they are.
 
     A query that sees a cached position with no block (-1) has no defined output: it gets NaN.
-    Tokens past `seq_lens` count as zeros.
+    Tokens past `seq_lens` count as zeros. Both kinds of `softmax` stand for the same result.
     """
+    if softmax not in ("exact", "bounded"):
+        raise ConfigError(f"softmax is {softmax!r}; it must be exact or bounded")
     if v_cache.shape[2] != block_size:
         raise ConfigError(f"block_size is {block_size}, but v_cache has shape {v_cache.shape}")
     batch, tokens, _ = hidden_states.shape

@@ -15,7 +15,7 @@ from nkilib.cache.errors import WeightsError, require_floats
 from nkilib.kernels.decode.plan import check_decode_instructions, most_decode_tokens
 from nkilib.kernels.prefill.plan import check_instruction_limit
 from nkilib.kernels.spec.geometry import geometry
-from nkilib.kernels.spec.support import MAX_CONTEXT
+from nkilib.kernels.spec.support import MAX_CONTEXT, SOFTMAXES
 from nkilib.kernels.tile.hardware import TRANSPOSE_IDENTITY_BYTES
 from nkilib.launch import Launcher, resolve
 from nkilib.layers.buckets import Buckets, Call, plan_calls
@@ -62,6 +62,7 @@ class AttentionLayer:
         scale: Multiplies the scores. None is 1 / sqrt(d_head).
         backend: A name that `nkilib.launch.resolve` takes, or a `Launcher` that it returned.
         buckets: The largest kernel calls to make.
+        softmax: "exact", or "bounded" for a faster prefill; see `swa_fused_cte`.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class AttentionLayer:
         scale: float | None = None,
         backend: str | Launcher | None = None,
         buckets: Buckets | None = None,
+        softmax: str = "exact",
     ) -> None:
         if not isinstance(weights, AttentionWeights):
             raise WeightsError("weights", f"is a {type(weights).__name__}; pass AttentionWeights")
@@ -79,6 +81,9 @@ class AttentionLayer:
             raise SpecError("scale", f"is {scale!r}; it must be a positive number, or None")
         if not isinstance(buckets, Buckets | None):
             raise SpecError("buckets", f"is {buckets!r}; pass Buckets(...)")
+        if not isinstance(softmax, str) or softmax not in SOFTMAXES:
+            raise SpecError("softmax", f"is {softmax!r}; it must be exact or bounded")
+        self.softmax = softmax
         self.weights = weights
         self.scale = number
         self.launcher = backend if isinstance(backend, Launcher) else resolve(backend)
@@ -204,6 +209,7 @@ class AttentionLayer:
             d_head=weights.d_head,
             k_scale=view.k_scale,
             v_scale=view.v_scale,
+            softmax=self.softmax,
         )[0]
 
 

@@ -29,6 +29,7 @@ def paged_attention(
     k_scale: nl.NkiTensor | None = None,
     v_scale: nl.NkiTensor | None = None,
     seq_lens: nl.NkiTensor | None = None,
+    softmax: str = "exact",
 ) -> nl.NkiTensor:
     """Attention as [B, S, Hq d] bf16, from what `qkv_rope` returns. The caches are only read.
 
@@ -42,7 +43,7 @@ def paged_attention(
     q_heads = q.shape[2]
     expect("q", q, [(batch, tokens, q_heads, d_head)], [nl.bfloat16])
     assert q_heads % kv_heads == 0, f"q has {q_heads} heads; it needs a multiple of k's {kv_heads}"
-    variant = Variant(scale, sliding_window, sink)
+    variant = Variant(scale, sliding_window, sink, None, None, softmax)
     heads = (q_heads, kv_heads, d_head)
     shape = check_variant(variant, (batch, tokens, 0), heads, cache.capacity, seq_lens != None)
     check_instruction_limit(shape)

@@ -33,6 +33,7 @@ def swa_fused_cte(
     k_scale: nl.NkiTensor | None = None,
     v_scale: nl.NkiTensor | None = None,
     seq_lens: nl.NkiTensor | None = None,
+    softmax: str = "exact",
 ) -> tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]:
     """QKV projection, RoPE, attention with sinks, output projection and the cache write.
 
@@ -62,6 +63,10 @@ def swa_fused_cte(
         seq_lens: [B, 1] int32, how many of each sequence's S tokens are real; or None for all.
             The rest may hold anything, NaN included. They are not stored, and their output is
             unspecified.
+        softmax: "exact", or "bounded", which is faster for windows over 129. It estimates each
+            row's largest logit from the sink, the token itself and, in full attention, the first
+            token. A row is right while no logit passes that by over 80; otherwise it is right or
+            not finite.
 
     Returns:
         The output [B, S, H] bf16, and `k_cache` and `v_cache` themselves, updated in place.
@@ -71,7 +76,7 @@ def swa_fused_cte(
         Projection(qkv_weight, qkv_bias),
         Projection(op_weight, op_bias),
         CacheArguments(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens),
-        Variant(scale, sliding_window, sink, cos_cache, sin_cache),
+        Variant(scale, sliding_window, sink, cos_cache, sin_cache, softmax),
         (num_q_heads, num_kv_heads, d_head),
         block_size,
     )

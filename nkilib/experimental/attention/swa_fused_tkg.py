@@ -33,19 +33,20 @@ def swa_fused_tkg(
     k_scale: nl.NkiTensor | None = None,
     v_scale: nl.NkiTensor | None = None,
     seq_lens: nl.NkiTensor | None = None,
+    softmax: str = "exact",
 ) -> tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]:
     """`swa_fused_cte` for 1 to 8 new tokens per sequence, with the same arguments and results.
 
     Weights are read once per call, and a sliding layer reads only its window. A sequence whose
     table is all -1 is idle: it writes nothing. A token that is not finite spoils only its own
-    output and that of the later tokens of its sequence.
+    output and that of the later tokens of its sequence. The softmax is always exact.
     """
     layer = fused_layer(
         hidden_states,
         Projection(qkv_weight, qkv_bias),
         Projection(op_weight, op_bias),
         CacheArguments(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens),
-        Variant(scale, sliding_window, sink, cos_cache, sin_cache),
+        Variant(scale, sliding_window, sink, cos_cache, sin_cache, softmax),
         (num_q_heads, num_kv_heads, d_head),
         block_size,
     )

@@ -7,6 +7,8 @@ The row max is subtracted inside the matmul: it stands in extra rows of Q, again
 Key-major probabilities are what P V needs, so nothing is transposed, and with the true row max
 known nothing is rescaled. The second Q.T K costs the Tensor engine what transposing P would. One
 tile's first pass runs beside the second pass of the tile before, which keeps all engines busy.
+
+For the `bounded` softmax, pass 1 reads only two tiles of keys.
 """
 
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ import nki.language as nl
 from nkilib.kernels.hooks.scores import logit_scale, modifies_scores, modify_scores
 from nkilib.kernels.matmul.products import accumulate
 from nkilib.kernels.paged.scratch import MAX_TERMS, KVScratch
+from nkilib.kernels.softmax.bounded import is_bounded, nan_past_margin, with_headroom
 from nkilib.kernels.softmax.masks import WindowMasks, apply_mask, zero_unseen
 from nkilib.kernels.softmax.scores import multiply_keys
 from nkilib.kernels.spec.geometry import Geometry
@@ -39,7 +42,7 @@ from nkilib.kernels.tile.tasks import (
 )
 from nkilib.kernels.tile.tensor_engine import matmul
 from nkilib.kernels.tile.transpose import tensor_transpose
-from nkilib.kernels.tile.types import Scalar, Tensor, known
+from nkilib.kernels.tile.types import Scalar, Span, Tensor, known
 
 LATENCY = 24  # of a few dependent instructions, in the tasks' unit of 128 x 128 scores
 _TILES_PER_BANK = BANK // TILE
@@ -173,6 +176,8 @@ def _split_row_max(group: QueryGroup) -> None:
     """Write each negated row max as bf16 terms that add up to it exactly."""
     tile = group.tile
     row_max = known(group.row_max)
+    if is_bounded(tile.variant):
+        row_max = with_headroom(tile.variant, row_max)
     rest = row_max
     for term in range(MAX_TERMS):
         if term > 0:
@@ -250,6 +255,8 @@ def _multiply_values(part: ChunkProbabilities) -> None:
 def _invert_row_sum(group: QueryGroup) -> None:
     of_keys = group.accumulator[:, :, group.tile.shape.d_head]
     row_sum = scalar_tensor_op(of_keys, nl.multiply, 1.0, nl.add, known(group.sink_terms))
+    if is_bounded(group.tile.variant):
+        row_sum = nan_past_margin(row_sum)
     group.inverse_row_sum = reciprocal(row_sum)
 
 
@@ -276,22 +283,37 @@ def _query_group(
     return QueryGroup(tile, scratch, kv_head, first, count, stacked, shift, terms, accumulator)
 
 
-def _chunks(group: QueryGroup, most_tiles: int, depth: int) -> list[ScratchChunk]:
-    """Whole banks of keys, in chunks of even length."""
-    tile = group.tile
+def _chunk_spans(tile: QueryTile, most_tiles: int) -> list[Span]:
+    """All tiles of keys: whole banks of them, in chunks of even length."""
     oldest = first_key_tile(tile.shape, tile.index)
     tiles = tile.index + 1 - oldest
     banks = ceil_div(tiles, _TILES_PER_BANK)
     count = ceil_div(banks, most_tiles // _TILES_PER_BANK)
-    chunks = []
+    spans = []
     for index in range(count):
         first_bank, stop_bank = share(banks, index, count)
         first = oldest + first_bank * _TILES_PER_BANK
-        stop = oldest + min(tiles, stop_bank * _TILES_PER_BANK)
+        spans.append((first, oldest + min(tiles, stop_bank * _TILES_PER_BANK)))
+    return spans
+
+
+def _row_max_spans(tile: QueryTile, most_tiles: int) -> list[Span]:
+    oldest = first_key_tile(tile.shape, tile.index)
+    if is_bounded(tile.variant) and tile.index - oldest > 1:
+        return [(oldest, oldest + 1), (tile.index, tile.index + 1)]
+    return _chunk_spans(tile, most_tiles)
+
+
+def _chunks(group: QueryGroup, spans: list[Span], depth: int) -> list[ScratchChunk]:
+    tile = group.tile
+    chunks = []
+    for index in range(len(spans)):
+        first, stop = spans[index]
+        banks = ceil_div(stop - first, _TILES_PER_BANK)
         keys = sbuf((depth, stop - first, TILE), nl.bfloat16)
         values = sbuf((TILE, stop - first, tile.shape.d_head + 1), nl.bfloat16)
         # Heads innermost: a stride of over 16 bytes would halve the speed of each reduction.
-        largest = sbuf((TILE, stop_bank - first_bank + 1, group.count), nl.float32)
+        largest = sbuf((TILE, banks + 1, group.count), nl.float32)
         chunks.append(
             ScratchChunk(group, first, stop, index == 0, keys, values, largest.permute((0, 2, 1)))
         )
@@ -307,7 +329,7 @@ def _load_task(chunk: ScratchChunk, dst: Tensor, plane: Tensor) -> Task:
 def _first_pass(group: QueryGroup, most_tiles: int) -> list[PipelineStep]:
     pairs = ceil_div(group.count, 2)
     steps = []
-    for chunk in _chunks(group, most_tiles, TILE):
+    for chunk in _chunks(group, _row_max_spans(group.tile, most_tiles), TILE):
         tiles = chunk.stop - chunk.first
         work = []
         for part in range(ceil_div(tiles, _TILES_PER_BANK) * pairs):
@@ -325,7 +347,7 @@ def _second_pass(group: QueryGroup, most_tiles: int, owed: list[Task]) -> list[P
     first_row = TILE - group.tile.shape.d_head  # the last copy of the keys, above the ones
     keys = group.scratch.keys[first_row : first_row + group.stacked.shape[0]]
     steps = []
-    for chunk in _chunks(group, most_tiles, keys.shape[0]):
+    for chunk in _chunks(group, _chunk_spans(group.tile, most_tiles), keys.shape[0]):
         tiles = chunk.stop - chunk.first
         loads = [_load_task(chunk, chunk.keys, keys)]
         loads.append(_load_task(chunk, chunk.values, group.scratch.values))

@@ -7,6 +7,8 @@ SMALL_BLOCK_SIZES = (16, 32, 64)
 BLOCK_MULTIPLE = 128  # of every larger block
 BLOCK_SIZES_IN_WORDS = "16, 32, 64 or a multiple of 128"
 
+SOFTMAXES = ("exact", "bounded")
+BOUNDED_MARGIN = 80.0  # by which a logit may pass the bounded softmax's estimate
 MAX_CONTEXT = 131072  # keys that one query may see
 MAX_POSITIONS = 1048576  # per row of the block table: index arithmetic stays exact in fp32
 MAX_CACHE_ROWS = 16777216  # blocks x KV heads x block size, likewise

@@ -9,7 +9,7 @@ import nki.language as nl
 
 from nkilib.kernels.spec.checks import expect
 from nkilib.kernels.spec.geometry import Geometry, geometry
-from nkilib.kernels.spec.support import MAX_CONTEXT
+from nkilib.kernels.spec.support import MAX_CONTEXT, SOFTMAXES
 from nkilib.kernels.tile.types import Tensor
 
 
@@ -20,6 +20,7 @@ class Variant(nl.NKIObject):
     sink: Tensor | None = None  # HBM [batch, query heads]
     cos_cache: Tensor | None = None  # HBM [batch, tokens, d]; None for no RoPE
     sin_cache: Tensor | None = None
+    softmax: str = "exact"  # "bounded" lets a schedule estimate the row max
 
 
 def check_rope(variant: Variant, batch: int, tokens: int, d_head: int) -> None:
@@ -38,6 +39,9 @@ def check_variant(
     window = variant.sliding_window
     assert window >= 0, f"sliding_window is {window}; it must be positive, or 0 for full attention"
     assert variant.scale > 0.0, f"scale is {variant.scale}; it must be positive"
+    assert variant.softmax in SOFTMAXES, (
+        f"softmax is {variant.softmax}; it must be exact or bounded"
+    )
     if variant.sink != None:
         expect("sink", variant.sink, [(sizes[0], heads[0])], [nl.float32])
     shape = geometry(sizes, heads, window, capacity, is_padded)
