@@ -79,3 +79,10 @@ def test_the_margin_does_not_bind_the_first_token_or_a_narrow_window(launcher):
 
 def test_an_unknown_softmax_is_refused(launcher):
     assert "softmax is fast" in refusal_of(launcher, build_arguments(FULL, softmax="fast"))
+
+
+@pytest.mark.parametrize("prior", [1, 300])
+def test_nor_a_first_token_in_the_cache(launcher, prior):
+    arguments = with_high_keys(0, workload=replace(FULL, prior=prior, table_width=9))
+    arguments["k_cache"][arguments["block_tables"][0, 0], :, 0, 0] = 200
+    verify_cte(launcher, arguments)

@@ -175,3 +175,26 @@ def test_each_chunk_reads_the_fp8_that_the_last_one_stored(launcher):
     arguments = build_arguments(replace(SMALL, tokens=300, prior=0, cache_dtype="e4m3"))
     for start, stop in pairwise((0, 33, 34, 35, 164, 300)):
         verify_cte(launcher, chunk_arguments(arguments, start, stop))
+
+
+@each_workload(
+    {"prior": (1919, 1793), "cache_dtype": "e4m3", "block_size": 16},
+    {"prior": (1025, 7), "cache_dtype": "e5m2", "block_size": 384, "stale_entries": True},
+    {"prior": (895, 0), "d_head": 128, "block_size": 32},
+    {"prior": (2, 5300), "block_size": 16, "q_heads": 2},
+    batch=2,
+    tokens=130,
+    window=0,
+    qkv_bias=False,
+    op_bias=False,
+)
+def test_a_whole_prior_is_read_in_runs(launcher, workload):
+    verify_cte(launcher, workload)
+
+
+@pytest.mark.parametrize(("prior", "length"), [(1025, 1023), (1, 1200), (2040, 8)])
+def test_padded_tiles_see_all_of_a_prior_that_leaves_them_room(launcher, prior, length):
+    workload = Workload(tokens=1200, prior=prior, window=0, q_heads=1, kv_heads=1, op_bias=False)
+    arguments = build_arguments(replace(workload, table_width=26))
+    arguments["block_tables"] = arguments["block_tables"][:, :16].copy()
+    verify_cte(launcher, {**arguments, "seq_lens": np.array([[length]], np.int32)})

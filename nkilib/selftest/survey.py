@@ -42,6 +42,7 @@ _PREFILLS = [
     Workload(tokens=200, q_heads=1, kv_heads=1),
     Workload(tokens=400, q_heads=1, kv_heads=1, window=256, prior=128, cache_dtype="e5m2"),
     Workload(q_heads=1, kv_heads=1, window=0, prior=9000),  # several stretches of keys
+    replace(_BARE, q_heads=2, d_head=128, window=0, prior=800, cache_dtype="e5m2"),
     Workload(tokens=16, hidden=8192, q_heads=16),  # weights that do not fit SBUF together
 ]
 _STEP = Workload(tokens=1, prior=190, block_size=32)
@@ -102,6 +103,7 @@ def _linear_calls() -> Iterator[Call]:
 def calls() -> Iterator[Call]:
     for workload in _PREFILLS:
         yield swa_fused_cte, placeholder_arguments(workload)
+    yield swa_fused_cte, placeholder_arguments(_PREFILLS[4], softmax="bounded")
     for workload in _DECODES:
         yield swa_fused_tkg, placeholder_arguments(workload)
     for workload in _STAGED:

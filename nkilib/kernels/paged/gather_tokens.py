@@ -60,6 +60,7 @@ class PriorReader(nl.NKIObject):
     count: int
     reach: int  # tokens to read, at most
     waiting: list[PriorTile]
+    first_position: int = 0  # earlier ones are left to `gather_prior`
     requested: int = 0
     slots: SlotMapping | None = None
 
@@ -71,7 +72,9 @@ class PriorReader(nl.NKIObject):
             if column == 0:
                 left = self.count - self.requested
                 tiles = min(TILES_PER_LOOKUP, left)
-                self.slots = slots_to_read(self.table, -left, tiles, self.reach)
+                self.slots = slots_to_read(
+                    self.table, -left, tiles, self.reach, self.first_position
+                )
             slots = known(self.slots)
             own = slice(column, column + 1)
             keys = _gather(cache, cache.keys, slots.key_rows[:, own], self.heads)

@@ -1,10 +1,11 @@
 """The KV scratch: a wide window's K and V in HBM, in bf16, so that they need not fit SBUF.
 
 New tokens must meet each other in bf16, not as the cache stores them. The prior is copied in
-first, which lines it up with them and reads it before anything overwrites it.
+first, which reads it before anything overwrites it. For a window that slides, it ends flush against
+the new tokens.
 
 Each value has one more element, 1 for a real token, so that P V also gives the row sum. A slot
-before the prior's start has 0 there, zero values, and the key of the first new token. Any query
+that the prior does not fill has 0 there, zero values, and the key of the first new token. Any query
 that reaches the slot sees that token too, so no row max changes, and no mask depends on the prior.
 """
 
@@ -13,16 +14,18 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
+from nkilib.kernels.paged.gather_prior import PriorRuns, plan_runs, request_runs, take_runs
 from nkilib.kernels.paged.gather_tokens import PriorReader
 from nkilib.kernels.spec.heads import HeadLayout
-from nkilib.kernels.tile.copies import copy_rows, repeat, scalar_copy
+from nkilib.kernels.tile.copies import as_bulk, copy_rows, dma_task, repeat, scalar_copy
 from nkilib.kernels.tile.elementwise import fill
 from nkilib.kernels.tile.hardware import TILE, hbm_scratch, is_gen2, sbuf
-from nkilib.kernels.tile.tasks import run
+from nkilib.kernels.tile.tasks import PipelineStep, prefetched, run, task
 from nkilib.kernels.tile.transpose import feature_stack, transpose_tasks
 from nkilib.kernels.tile.types import Tensor
 
 MAX_TERMS = 3  # a row max is subtracted as bf16 terms, of which three hold any fp32
+_GATHERS_AHEAD = 2
 
 
 @dataclass
@@ -83,10 +86,41 @@ def _store_ones(scratch: KVScratch) -> None:
     nisa.dma_copy(dst=rows, src=repeat(ones, 1, rows.shape[1]))
 
 
+@dataclass
+class RunsToStore(nl.NKIObject):
+    scratch: KVScratch
+    runs: PriorRuns
+    stand_in: Tensor  # SBUF [128, KV heads, d]
+
+
+def _store_runs(work: RunsToStore) -> None:
+    scratch = work.scratch
+    runs = work.runs
+    d_head = scratch.layout.d_head
+    values = sbuf((TILE, runs.lookup.run, d_head + 1), nl.bfloat16)
+    keys = take_runs(runs, work.stand_in[:, runs.kv_head, :], values[:, :, :d_head])
+    nisa.tensor_copy(dst=values[:, :, d_head], src=runs.is_live(), engine=nisa.engine.vector)
+    keys = feature_major_keys(repeated_keys(scratch.layout, keys), False)
+    tiles = slice(runs.first_tile(), runs.first_tile() + runs.lookup.run)
+    stores = [dma_task(scratch.values[:, runs.kv_head, tiles, :], values)]
+    stores.append(dma_task(scratch.keys[:TILE, runs.kv_head, tiles, :], keys))
+    run(as_bulk(stores))
+
+
+def _store_in_runs(scratch: KVScratch, prior: PriorReader, stand_in: Tensor) -> None:
+    """The part of the prior that `prior` leaves out."""
+    steps = []
+    for runs in plan_runs(prior.table, prior.heads, prior.first_position // TILE):
+        work = RunsToStore(scratch, runs, stand_in)
+        steps.append(PipelineStep([task(request_runs, runs)], [task(_store_runs, work)]))
+    ordered = prefetched(steps, _GATHERS_AHEAD)
+    run(ordered.loads + ordered.work)
+
+
 def store_prior(scratch: KVScratch, prior: PriorReader, first_keys: Tensor) -> None:
     """Begin the scratch. `first_keys` are those of the first new tile, [128, KV heads, d]."""
     _store_ones(scratch)
-    if prior.count == 0:
+    if scratch.oldest == 0:
         return
     _, heads, d_head = first_keys.shape
     # Only a load from HBM can repeat one row in every partition.
@@ -94,6 +128,8 @@ def store_prior(scratch: KVScratch, prior: PriorReader, first_keys: Tensor) -> N
     nisa.dma_copy(dst=row, src=first_keys[:1, :, :])
     stand_in = sbuf(first_keys.shape, nl.bfloat16)
     nisa.dma_copy(dst=stand_in, src=row.broadcast(0, TILE))
+    if prior.first_position > 0:
+        _store_in_runs(scratch, prior, stand_in)
     for index in range(-prior.count, 0):
         tile = prior.take()
         copy_rows(tile.keys, stand_in, tile.is_dropped)

@@ -52,11 +52,15 @@ def _look_up_tiles(table: SequenceTable, first: int, count: int) -> tuple[Tensor
     return offsets, look_up_offsets(table, offsets, first * TILE, (first + count) * TILE)
 
 
-def slots_to_read(table: SequenceTable, first_tile: int, tiles: int, reach: int) -> SlotMapping:
+def slots_to_read(
+    table: SequenceTable, first_tile: int, tiles: int, reach: int, first_position: int = 0
+) -> SlotMapping:
     """Slots of the prior. Tile -1 ends with its last token; the last `reach` tokens are kept."""
     cache = table.cache
     offsets, found = _look_up_tiles(table, first_tile, tiles)
     lacks = _lacks_block(cache, found)
+    if first_position > 0:
+        lacks = _or_where(lacks, found.positions, nl.less, float(first_position))
     dropped = scalar_tensor_op(offsets, nl.less, -float(reach), nl.maximum, lacks, nl.uint8)
     rows = token_rows(cache, found)
     if not cache.layout.is_packed:

@@ -19,6 +19,7 @@ from nkilib.kernels.matmul.epilogue import evict_with_bias
 from nkilib.kernels.matmul.products import bank_by_bank, resident_products
 from nkilib.kernels.paged.block_table import SequenceTable, load_entries
 from nkilib.kernels.paged.cache import length_of, load_priors, load_scales, prior_of
+from nkilib.kernels.paged.gather_prior import SHORTEST_RUN
 from nkilib.kernels.paged.gather_tokens import PriorReader
 from nkilib.kernels.paged.ordering import wait_for_other_core
 from nkilib.kernels.paged.scatter import SequenceWriter, finish_write
@@ -39,7 +40,7 @@ from nkilib.kernels.softmax.masks import WindowMasks
 from nkilib.kernels.softmax.online import SoftmaxPipeline
 from nkilib.kernels.softmax.scores import negated_sinks
 from nkilib.kernels.softmax.two_pass import QueryTile, plan_two_passes
-from nkilib.kernels.spec.window import first_key_tile, is_narrow, prior_reach
+from nkilib.kernels.spec.window import first_key_tile, is_narrow, prior_reach, sees_whole_prior
 from nkilib.kernels.tile.copies import dma_task, load_broadcast, scalar_copy
 from nkilib.kernels.tile.elementwise import iota, scalar_op
 from nkilib.kernels.tile.finite import mask_rows
@@ -60,7 +61,10 @@ def _plan_tiles(state: PassState, plan: HeadPass) -> list[TileState]:
     for span in plan.spans:
         table = SequenceTable(cache, span.sequence, prior_of(cache, span.sequence), shape.tokens)
         prior_tiles = -first_key_tile(shape, 0) if span.first == 0 else 0
-        prior = PriorReader(table, plan.heads, prior_tiles, prior_reach(shape), [])
+        in_runs = prior_tiles - prior_tiles % SHORTEST_RUN if sees_whole_prior(shape) else 0
+        prior = PriorReader(
+            table, plan.heads, prior_tiles - in_runs, prior_reach(shape), [], in_runs * TILE
+        )
         writer = None
         if plan.writes_cache:
             writer = SequenceWriter(table, plan.heads, span.first, span.stop)

@@ -7,7 +7,7 @@ import nki.language as nl
 from nkilib.kernels.matmul.weights import resident_bytes
 from nkilib.kernels.spec.geometry import Geometry, all_heads, group_size
 from nkilib.kernels.spec.heads import HeadRange
-from nkilib.kernels.spec.window import first_key_tile, is_narrow
+from nkilib.kernels.spec.window import first_key_tile, is_narrow, key_tiles
 from nkilib.kernels.tile.hardware import BANK, MAX_INSTRUCTIONS, TILE, sbuf_budget
 from nkilib.kernels.tile.integers import ceil_div, share
 
@@ -199,14 +199,15 @@ def plan_projection(shape: Geometry, core: int, cores: int) -> list[HeadPass]:
 def check_instruction_limit(shape: Geometry) -> None:
     """Refuse a call whose unrolled program would be too long, by an estimate that errs high."""
     tiles = ceil_div(shape.tokens, TILE)
-    key_tiles = 0.0
+    seen = 0.0
     for tile in range(tiles):
-        key_tiles += tile + 1 - first_key_tile(shape, tile)
+        for span in key_tiles(shape, tile):
+            seen += span[1] - span[0]
     slices = ceil_div(shape.hidden, TILE) + 1
     per_head = 20.0 + slices * shape.d_head / 200
     per_tile = shape.q_heads * per_head + shape.kv_heads * (80.0 + 3 * slices)
     prior = -first_key_tile(shape, 0) * shape.kv_heads * 24.0
-    estimate = shape.batch * (key_tiles * shape.q_heads * 2.5 + tiles * per_tile + prior)
+    estimate = shape.batch * (seen * shape.q_heads * 2.5 + tiles * per_tile + prior)
     assert estimate <= MAX_INSTRUCTIONS, (
         f"hidden_states has {shape.batch} x {shape.tokens} tokens, which with {shape.q_heads} "
         f"heads and {shape.capacity} positions in block_tables would pass the compiler's limit "

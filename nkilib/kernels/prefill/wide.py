@@ -3,14 +3,17 @@
 from nkilib.kernels.paged.scratch import new_scratch, store_new_tile, store_prior
 from nkilib.kernels.prefill.state import TileState
 from nkilib.kernels.softmax.two_pass import LATENCY
+from nkilib.kernels.spec.window import first_key_tile
 from nkilib.kernels.tile.tasks import Task, interleave, pause
 from nkilib.kernels.tile.types import known
 
 
 def begin_scratch(tile: TileState) -> None:
     span = tile.span
-    layout = tile.qkv.source.shape.layout
-    span.scratch = new_scratch(layout, tile.keys.shape[1], -span.prior.count, span.span.stop)
+    shape = tile.qkv.source.shape
+    span.scratch = new_scratch(
+        shape.layout, tile.keys.shape[1], first_key_tile(shape, 0), span.span.stop
+    )
 
 
 def add_to_scratch(tile: TileState) -> None:

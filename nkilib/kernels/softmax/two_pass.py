@@ -24,7 +24,7 @@ from nkilib.kernels.softmax.masks import WindowMasks, apply_mask, zero_unseen
 from nkilib.kernels.softmax.scores import multiply_keys
 from nkilib.kernels.spec.geometry import Geometry
 from nkilib.kernels.spec.variant import Variant
-from nkilib.kernels.spec.window import first_key_tile
+from nkilib.kernels.spec.window import first_key_tile, key_tiles
 from nkilib.kernels.tile.copies import dma_task, engine_copy, scalar_copy
 from nkilib.kernels.tile.elementwise import reciprocal, scalar_tensor_op, tensor_op
 from nkilib.kernels.tile.hardware import BANK, TILE, hbm_scratch, is_gen2, psum, sbuf
@@ -285,15 +285,15 @@ def _query_group(
 
 def _chunk_spans(tile: QueryTile, most_tiles: int) -> list[Span]:
     """All tiles of keys: whole banks of them, in chunks of even length."""
-    oldest = first_key_tile(tile.shape, tile.index)
-    tiles = tile.index + 1 - oldest
-    banks = ceil_div(tiles, _TILES_PER_BANK)
-    count = ceil_div(banks, most_tiles // _TILES_PER_BANK)
     spans = []
-    for index in range(count):
-        first_bank, stop_bank = share(banks, index, count)
-        first = oldest + first_bank * _TILES_PER_BANK
-        spans.append((first, oldest + min(tiles, stop_bank * _TILES_PER_BANK)))
+    for seen in key_tiles(tile.shape, tile.index):
+        oldest, stop = seen
+        banks = ceil_div(stop - oldest, _TILES_PER_BANK)
+        count = ceil_div(banks, most_tiles // _TILES_PER_BANK)
+        for index in range(count):
+            first_bank, stop_bank = share(banks, index, count)
+            first = oldest + first_bank * _TILES_PER_BANK
+            spans.append((first, min(stop, oldest + stop_bank * _TILES_PER_BANK)))
     return spans
 
 
