@@ -15,6 +15,8 @@ from nkilib.workload.stages import run_stages
 BF16 = CACHE_DTYPES["bf16"]
 EIGHT = Workload(batch=8, tokens=1, block_size=32, prior=(200, 3, 131, 64, 77, 250, 129, 40))
 VICTIM = 2
+# Long enough for key-major scores, with several sequences to a softmax on each core.
+STACKED = {"batch": 16, "prior": 2 * EIGHT.prior, "window": 0, "table_width": 20}
 
 expects_nan = pytest.mark.filterwarnings("ignore:the output has NaN")
 
@@ -69,6 +71,9 @@ def _check_others_unharmed(run, workload, name, value, step=0):
         ("v_cache", np.inf, {"cache_dtype": "e5m2", "q_heads": 8, "kv_heads": 4}),
         ("k_cache", np.nan, {"q_heads": 1, "kv_heads": 1}),
         ("k_cache", np.nan, {"cache_dtype": "e4m3"}),
+        ("hidden_states", np.nan, STACKED),
+        ("k_cache", np.nan, {**STACKED, "cache_dtype": "e4m3"}),
+        ("v_cache", np.inf, {**STACKED, "q_heads": 2, "kv_heads": 1}),
     ],
 )
 @expects_nan
@@ -79,13 +84,13 @@ def test_one_bad_sequence_leaves_a_decode_batch_as_it_was(launcher, name, value,
     _check_others_unharmed(run, replace(EIGHT, **changes), name, value)
 
 
-@pytest.mark.parametrize("q_heads", [4, 64])
+@pytest.mark.parametrize("changes", [{}, {"q_heads": 64}, {"window": 0, "table_width": 20}])
 @expects_nan
-def test_a_bad_draft_token_spares_the_ones_before_it(launcher, q_heads):
+def test_a_bad_draft_token_spares_the_ones_before_it(launcher, changes):
     def run(**arguments):
         return launcher(swa_fused_tkg, **arguments)
 
-    workload = replace(EIGHT, batch=3, prior=EIGHT.prior[:3], tokens=4, q_heads=q_heads)
+    workload = replace(EIGHT, batch=3, prior=EIGHT.prior[:3], tokens=4, **changes)
     _check_others_unharmed(run, workload, "hidden_states", np.nan, step=1)
 
 

@@ -96,6 +96,26 @@ def test_decode_of_one_long_sequence(launcher, workload):
 
 
 @each_workload(
+    {},
+    {"tokens": 3, "window": 600, "cache_dtype": "bf16", "block_size": 16},
+    {"q_heads": 3, "kv_heads": 1, "sink": False, "stale_entries": True, "idle_rows": (2,)},
+    {"q_heads": 3, "kv_heads": 3, "tokens": 2, "window": 701, "cache_dtype": "bf16"},
+    {"d_head": 128, "cache_dtype": "e5m2", "unused_byte": 0x7C},
+    {"batch": 3, "prior": (4200, 0, 2077), "block_size": 16, "q_heads": 8, "kv_heads": 1},
+    {"batch": 1, "prior": 8200, "q_heads": 16, "tokens": 5},  # too many rows: query-major
+    batch=17,
+    tokens=1,
+    prior=priors(17, 800),
+    window=0,
+    block_size=32,
+    cache_dtype="e4m3",
+)
+def test_decode_of_long_contexts(launcher, workload):
+    """Scores are key-major, and several sequences share a softmax."""
+    verify_tkg(launcher, workload)
+
+
+@each_workload(
     *({"block_size": size, "prior": (size - 1, 2 * size - 4, size)} for size in (16, 128, 384)),
     {"block_size": 16, "prior": (0, 11, 12), "window": 0},
     {"block_size": 256, "prior": (0, 251, 252), "cache_dtype": "bf16", "window": 0},

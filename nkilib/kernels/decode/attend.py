@@ -6,11 +6,10 @@ transposed, and those up to `GATHERS_AHEAD` on are being gathered.
 
 from dataclasses import dataclass
 
-import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.decode.head_groups import GroupQKV, arrange_group, place_rows
-from nkilib.kernels.decode.plan import GATHERS_AHEAD, DecodePlan
+from nkilib.kernels.decode.head_groups import GroupQKV, arrange_group, place_heads
+from nkilib.kernels.decode.plan import GATHERS_AHEAD, AttentionSchedule, DecodePlan
 from nkilib.kernels.decode.qkv import DecodeQKV
 from nkilib.kernels.decode.query_tiles import (
     QueryTiles,
@@ -34,6 +33,7 @@ from nkilib.kernels.paged.gather_runs import (
 from nkilib.kernels.softmax.masks import Mask, column_numbers, make_mask, part_of
 from nkilib.kernels.softmax.non_finite import (
     BadTokens,
+    add_poison,
     no_bad_tokens,
     note_bad_runs,
     poison_by_token,
@@ -43,14 +43,14 @@ from nkilib.kernels.softmax.online import PIPELINE_DEPTH, SoftmaxPipeline
 from nkilib.kernels.softmax.split_kv import lowest_row_max, merged_with_other_core
 from nkilib.kernels.softmax.state import KeySegment, KVChunk, OnlineSoftmax, ValueRuns, softmax_step
 from nkilib.kernels.spec.heads import HeadRange
-from nkilib.kernels.tile.elementwise import fill
-from nkilib.kernels.tile.hardware import BANK, TILE, core_count, is_gen2, sbuf
+from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, sbuf
 from nkilib.kernels.tile.integers import ceil_div
-from nkilib.kernels.tile.tasks import run
+from nkilib.kernels.tile.tasks import run, task
 from nkilib.kernels.tile.tensor_engine import least_columns
 from nkilib.kernels.tile.transpose import (
     identity_matrix,
     tensor_transpose,
+    transposed_in_psum,
     unstack,
 )
 from nkilib.kernels.tile.types import Span, Tensor, known
@@ -97,7 +97,7 @@ class DecodeAttention(nl.NKIObject):
     numbers: Tensor | None = None  # for masks
 
 
-def plan_attention(qkv: DecodeQKV, plan: DecodePlan) -> DecodeAttention:
+def _plan_attention(qkv: DecodeQKV, plan: DecodePlan, output: Tensor) -> DecodeAttention:
     shape = qkv.layer.shape
     tokens = shape.batch * shape.tokens
     per_group = ceil_div(tokens, plan.tile_tokens)
@@ -126,7 +126,6 @@ def plan_attention(qkv: DecodeQKV, plan: DecodePlan) -> DecodeAttention:
                 WorkItem(groups[group - first_group], query_tile - first, own, index, runs, chunk)
             )
     tiles = QueryTiles(shape, plan, qkv.layer.cache, first, last + 1 - first)
-    output = sbuf((TILE, ceil_div(shape.q_heads * shape.d_head, TILE), tokens), nl.bfloat16)
     return DecodeAttention(qkv, tiles, items, output)
 
 
@@ -141,7 +140,7 @@ def _begin_look_up(attention: DecodeAttention, item: WorkItem) -> int:
     return chunk - attention.looked_up[0]
 
 
-def find_indices(attention: DecodeAttention) -> None:
+def _find_indices(attention: DecodeAttention) -> None:
     """Start on all that the first items need to know."""
     tiles = attention.tiles
     shape = tiles.shape
@@ -159,7 +158,7 @@ def find_indices(attention: DecodeAttention) -> None:
         attention.bad = no_bad_tokens(own, shape.tokens, plan.tile_tokens, plan.runs)
 
 
-def gather_item(attention: DecodeAttention, item: WorkItem) -> None:
+def _gather_item(attention: DecodeAttention, item: WorkItem) -> None:
     tiles = attention.tiles
     if item.run_count == 0:
         return
@@ -173,7 +172,7 @@ def gather_item(attention: DecodeAttention, item: WorkItem) -> None:
     item.gathered = gather_runs(tiles.cache, heads, tiles.plan.run, mapping, column, item.run_count)
 
 
-def clean_item(attention: DecodeAttention, item: WorkItem) -> None:
+def _clean_item(attention: DecodeAttention, item: WorkItem) -> None:
     runs = item.gathered
     if runs == None:
         return
@@ -204,7 +203,7 @@ def _mask(
     )
 
 
-def prepare_item(attention: DecodeAttention, item: WorkItem) -> None:
+def _prepare_item(attention: DecodeAttention, item: WorkItem) -> None:
     """Put an item's cleaned keys into its chunk, and make its masks. This needs no projection."""
     plan = attention.tiles.plan
     rows = known(attention.rows)
@@ -219,7 +218,7 @@ def prepare_item(attention: DecodeAttention, item: WorkItem) -> None:
     chunk.identity = attention.identity
     if item.gathered == None:
         return
-    keys = transposed_keys(item.gathered, attention.identity)
+    keys = transposed_keys(item.gathered.layout, item.gathered.keys, attention.identity)
     start = item.index * plan.chunk_runs * plan.run
     mask = _mask(attention, item, known(rows.prior), start, item.run_count * plan.run)
     per_bank = BANK // plan.run
@@ -270,21 +269,20 @@ def _finish_query_tile(attention: DecodeAttention, item: WorkItem) -> None:
     if plan.own_chunks[1] - plan.own_chunks[0] < plan.chunks:
         rows = merged_with_other_core(state)
     own = slice(plan.tokens[0] + item.tokens[0], plan.tokens[0] + item.tokens[1])
-    place_rows(attention.qkv, item.group.heads, rows, attention.output[:, :, own])
+    result = transposed_in_psum([rows])[:, 0, :]
+    place_heads(attention.qkv, item.group.heads, result, attention.output[:, :, own])
 
 
-def attend(attention: DecodeAttention) -> None:
+def _attend(attention: DecodeAttention) -> None:
     """Fill `attention.output`. The first item must have been gathered, cleaned and prepared."""
     plan = attention.tiles.plan
     items = attention.items
     first_chunk, stop_chunk = plan.own_chunks
-    if core_count() > 1:
-        fill(attention.output, 0.0)
     if attention.bad != None and is_gen2():
         shape = attention.tiles.shape  # trn1's transposes would spread a bad query's scores
         zero_bad_features(attention.bad, attention.qkv.heads, shape.q_heads * shape.d_head)
     for index in range(1, min(len(items), GATHERS_AHEAD)):
-        gather_item(attention, items[index])
+        _gather_item(attention, items[index])
     pipeline = SoftmaxPipeline()
     state = None
     poison = None
@@ -298,14 +296,14 @@ def attend(attention: DecodeAttention) -> None:
             is_last = item.index == stop_chunk - 1
             step = softmax_step(known(state), item.chunk, item.index == first_chunk, is_last)
         if index + GATHERS_AHEAD < len(items):
-            gather_item(attention, items[index + GATHERS_AHEAD])
+            _gather_item(attention, items[index + GATHERS_AHEAD])
         tasks = pipeline.advance(step)
         middle = len(tasks) * 2 // 3
         if index + 1 < len(items):
-            clean_item(attention, items[index + 1])
+            _clean_item(attention, items[index + 1])
         run(tasks[:middle])
         if index + 1 < len(items):
-            prepare_item(attention, items[index + 1])
+            _prepare_item(attention, items[index + 1])
         run(tasks[middle:])
         if index >= PIPELINE_DEPTH:
             done = items[index - PIPELINE_DEPTH]
@@ -313,6 +311,24 @@ def attend(attention: DecodeAttention) -> None:
                 _finish_query_tile(attention, done)
         if index == len(items) - 1 and attention.bad != None:
             poison = poison_by_token(attention.bad)
-    if poison != None:  # one feature is enough, since the output projection sums them all
-        first = attention.output[:1, 0, plan.tokens[0] : plan.tokens[1]]
-        nisa.tensor_tensor(dst=first, data1=first, data2=poison, op=nl.add)
+    if poison != None:
+        add_poison(attention.output[:, :, plan.tokens[0] : plan.tokens[1]], poison)
+
+
+def _gather_first(attention: DecodeAttention) -> None:
+    _gather_item(attention, attention.items[0])
+
+
+def _prepare_first(attention: DecodeAttention) -> None:
+    _clean_item(attention, attention.items[0])
+    _prepare_item(attention, attention.items[0])
+
+
+def query_major_schedule(qkv: DecodeQKV, plan: DecodePlan, output: Tensor) -> AttentionSchedule:
+    attention = _plan_attention(qkv, plan, output)
+    return AttentionSchedule(
+        find_indices=[task(_find_indices, attention)],
+        first_gathers=[task(_gather_first, attention)],
+        prepare=[task(_prepare_first, attention)],
+        attend=[task(_attend, attention)],
+    )

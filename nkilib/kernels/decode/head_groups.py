@@ -16,7 +16,6 @@ from nkilib.kernels.tile.copies import engine_copy
 from nkilib.kernels.tile.elementwise import fill, scalar_op
 from nkilib.kernels.tile.hardware import is_gen2, sbuf
 from nkilib.kernels.tile.tensor_engine import least_columns
-from nkilib.kernels.tile.transpose import transposed_in_psum
 from nkilib.kernels.tile.types import Tensor
 
 
@@ -66,14 +65,13 @@ def arrange_group(qkv: DecodeQKV, heads: HeadRange, bad: BadTokens | None) -> Gr
     return GroupQKV(queries, keys, values)
 
 
-def place_rows(qkv: DecodeQKV, heads: HeadRange, rows: Tensor, output: Tensor) -> None:
-    """Move a query tile's results, [rows, KV heads * d], to [128 (feature), tiles, its tokens]."""
+def place_heads(qkv: DecodeQKV, heads: HeadRange, result: Tensor, output: Tensor) -> None:
+    """Move a query tile's results, [KV heads * d, rows], to [128 (feature), tiles, its tokens]."""
     shape = qkv.layer.shape
     layout = shape.layout
     scales = qkv.layer.cache.scales
     d_head = shape.d_head
     group = group_size(shape)
-    result = transposed_in_psum([rows])[:, 0, :]
     result = result.reshape_dim(1, (output.shape[2], heads.kv_count, group))
     v_scale = None if scales == None else scales.v
     for head in range(heads.kv_count):

@@ -7,14 +7,8 @@ once. What needs no weights (indices, gathers, the first cached keys) is done wh
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.decode.attend import (
-    attend,
-    clean_item,
-    find_indices,
-    gather_item,
-    plan_attention,
-    prepare_item,
-)
+from nkilib.kernels.decode.attend import query_major_schedule
+from nkilib.kernels.decode.attend_long import key_major_schedule
 from nkilib.kernels.decode.plan import plan_decode
 from nkilib.kernels.decode.qkv import plan_qkv
 from nkilib.kernels.decode.write import find_slots, write_new_tokens
@@ -23,8 +17,9 @@ from nkilib.kernels.matmul.streaming import resident_input_steps
 from nkilib.kernels.paged.cache import PagedCache, load_priors, load_scales
 from nkilib.kernels.paged.ordering import permit_after
 from nkilib.kernels.tile.copies import as_bulk, from_other_core
-from nkilib.kernels.tile.elementwise import converted
-from nkilib.kernels.tile.hardware import core_count, core_index, own_range
+from nkilib.kernels.tile.elementwise import converted, fill
+from nkilib.kernels.tile.hardware import TILE, core_count, core_index, own_range, sbuf
+from nkilib.kernels.tile.integers import ceil_div
 from nkilib.kernels.tile.tasks import prefetched, run
 from nkilib.kernels.tile.types import Tensor
 
@@ -51,12 +46,18 @@ def decode_layer(layer: FusedLayer, output: Tensor) -> None:
     """Write HBM `output` [tokens of all sequences, hidden size], and the caches."""
     shape = layer.shape
     cache = layer.cache
-    plan = plan_decode(shape, cache.layout.is_packed, core_index(), core_count())
+    plan = plan_decode(shape, cache.layout, core_index(), core_count())
     load_priors(cache)
     qkv, qkv_steps = plan_qkv(layer, plan.tokens)
-    attention = plan_attention(qkv, plan)
+    # [128 (feature), tiles, all tokens]; 0 where the other core attends.
+    features = ceil_div(shape.q_heads * shape.d_head, TILE)
+    attention = sbuf((TILE, features, shape.batch * shape.tokens), nl.bfloat16)
+    if plan.stacked_tiles > 0:
+        schedule = key_major_schedule(qkv, plan, attention)
+    else:
+        schedule = query_major_schedule(qkv, plan, attention)
     output_steps = resident_input_steps(
-        output, attention.output, layer.out.weight, layer.out.bias, own_range(shape.hidden)
+        output, attention, layer.out.weight, layer.out.bias, own_range(shape.hidden)
     )
     for step in output_steps:
         step.loads = as_bulk(step.loads)
@@ -64,19 +65,19 @@ def decode_layer(layer: FusedLayer, output: Tensor) -> None:
     output_projection = prefetched(output_steps, plan.output_pieces_ahead)
 
     run(projection.loads)
-    find_indices(attention)
+    run(schedule.find_indices)
     load_scales(cache)
-    # No more than one gather yet: GpSimd must be free when the cores exchange their projections.
-    first = attention.items[0]
-    gather_item(attention, first)
+    # Few gathers yet: GpSimd must be free when the cores exchange their projections.
+    run(schedule.first_gathers)
     run(projection.work[:-1] + output_projection.loads)
-    clean_item(attention, first)
-    prepare_item(attention, first)
+    run(schedule.prepare)
     run(projection.work[-1:])
-    attend(attention)
+    if core_count() > 1:
+        fill(attention, 0.0)
+    run(schedule.attend)
     slots = find_slots(shape, cache, plan.written)
     if core_count() > 1:
-        _exchange_attention(cache, attention.output, plan.is_split)
+        _exchange_attention(cache, attention, plan.is_split)
     half = len(output_projection.work) // 2
     run(output_projection.work[:half])
     write_new_tokens(qkv, slots)

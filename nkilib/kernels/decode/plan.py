@@ -10,11 +10,14 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
+from nkilib.kernels.paged.layout import CacheLayout
 from nkilib.kernels.spec.geometry import Geometry, group_size
 from nkilib.kernels.spec.support import MAX_DECODE_BATCH, MAX_DECODE_BATCH_TOKENS, MAX_DECODE_TOKENS
 from nkilib.kernels.spec.window import prior_reach
-from nkilib.kernels.tile.hardware import MAX_INSTRUCTIONS, TILE, sbuf_budget
-from nkilib.kernels.tile.integers import ceil_div, share
+from nkilib.kernels.tile.formats import element_bytes
+from nkilib.kernels.tile.hardware import MAX_INSTRUCTIONS, TILE, is_gen2, sbuf_budget
+from nkilib.kernels.tile.integers import ceil_div, round_up, share
+from nkilib.kernels.tile.tasks import Task
 from nkilib.kernels.tile.types import Span
 
 _LONGEST_RUN = 16  # divides every block size
@@ -23,6 +26,15 @@ _CHUNK_OVERHEAD = 14  # its gathers and small instructions, as a length of run
 _KEYS_WORTH_AN_EXCHANGE = 512
 _CHUNKS_WORTH_A_SPLIT = 4  # merging two splits takes as long as one chunk
 GATHERS_AHEAD = 4  # chunks
+
+# Key-major scores.
+_LEAST_KEY_MAJOR_REACH = 512
+_MOST_KEY_MAJOR_ROWS = 64  # of a sequence; with more, query-major scores fill the partitions
+_MOST_RUN_BYTES = 8192  # of a head group's K or V
+_STACK_SCORES = 1024  # per partition: enough to outweigh a softmax step's small instructions
+_LEAST_STEPS = 4  # for the pipeline to overlap
+LEAST_CHUNK_RUNS = 16  # and so the most new tokens of a stack, which take a partition each
+RUNS_AHEAD = 3  # gathers of K in flight, and as many of V
 
 # SBUF per partition.
 _QKV_PIECE_BYTES = 7680
@@ -38,6 +50,7 @@ class DecodePlan(nl.NKIObject):
     rows_per_token: int
     tile_tokens: int  # of a query tile
     tile_sequences: int
+    stacked_tiles: int  # query tiles that share a key-major softmax; 0 if scores are query-major
     run: int
     runs: int  # per sequence; 0 if no query sees the prior
     chunks: int  # per query tile; more than one only if that is a single sequence
@@ -49,6 +62,16 @@ class DecodePlan(nl.NKIObject):
     written: Span  # the sequences, among them, whose K and V it stores
     qkv_pieces_ahead: int  # of weights in flight
     output_pieces_ahead: int
+
+
+@dataclass
+class AttentionSchedule(nl.NKIObject):
+    """Attention's tasks, in the parts that a step fits around its QKV projection."""
+
+    find_indices: list[Task]
+    first_gathers: list[Task]
+    prepare: list[Task]  # what else needs no projection
+    attend: list[Task]
 
 
 def _group_kv_heads(shape: Geometry) -> int:
@@ -103,6 +126,55 @@ def _pipeline_bytes(run: int, is_packed: bool) -> int:
     return run * TILE * ((2 * GATHERS_AHEAD + 7) * (1 if is_packed else 2) + 28)
 
 
+def _run_bytes(shape: Geometry, cache: CacheLayout, run: int) -> int:
+    return run * _group_kv_heads(shape) * shape.d_head * element_bytes(cache.dtype)
+
+
+def _key_major_bytes(shape: Geometry, cache: CacheLayout, run: int) -> int:
+    """As `_pipeline_bytes`: K and V as gathered and cleaned, K transposed, and three steps."""
+    scores = max(_STACK_SCORES, run * _group_kv_heads(shape) * group_size(shape) * shape.tokens)
+    return (2 * RUNS_AHEAD + 3) * _run_bytes(shape, cache, run) + 3 * run * TILE + 14 * scores
+
+
+def _key_major_cost(shape: Geometry, run: int, cores: int) -> float:
+    """Roughly in microseconds: gathers cost by the index, and the rest by the length of a run."""
+    chunks = ceil_div(_runs(shape, run), TILE)
+    gathers = 2 * (_group_kv_heads(shape) if is_gen2() else 1)
+    gathering = gathers * (0.6 + 0.01 * _runs(shape, run) / chunks)
+    items = ceil_div(chunks * shape.batch * shape.kv_heads // _group_kv_heads(shape), cores)
+    return (items + 1) * max(gathering, 1.5 + 0.17 * run)
+
+
+def _key_major_run(shape: Geometry, cache: CacheLayout, spare: int, cores: int) -> int:
+    """The best length of run for key-major scores; 0 if query-major ones serve better."""
+    rows = _group_kv_heads(shape) * group_size(shape) * shape.tokens
+    if prior_reach(shape) < _LEAST_KEY_MAJOR_REACH or rows > _MOST_KEY_MAJOR_ROWS:
+        return 0
+    best = 0
+    for run in (8, 16, 32, 64):
+        fits = _key_major_bytes(shape, cache, run) + 2 * _OUTPUT_PIECE_BYTES <= spare
+        is_short = cache.block_size % run == 0 and _run_bytes(shape, cache, run) <= _MOST_RUN_BYTES
+        cost = _key_major_cost(shape, run, cores)
+        if fits and is_short and (best == 0 or cost < _key_major_cost(shape, best, cores)):
+            best = run
+    return best
+
+
+def _stacked_tiles(rows: int, tokens: int, run: int, items: int) -> int:
+    """For query tiles of so many rows and tokens, and a core with so many work items."""
+    most = min(TILE // rows, LEAST_CHUNK_RUNS // tokens, _STACK_SCORES // (rows * run))
+    return max(1, min(most, items // _LEAST_STEPS))
+
+
+def _query_major_run(shape: Geometry, is_packed: bool, spare: int, sequences: int) -> int:
+    run = 2
+    for longer in (4, 8, _LONGEST_RUN):
+        fits = _pipeline_bytes(longer, is_packed) + 2 * _OUTPUT_PIECE_BYTES <= spare
+        if fits and _cost(shape, longer, sequences) < _cost(shape, run, sequences):
+            run = longer
+    return run
+
+
 def check_decode_instructions(shape: Geometry) -> None:
     """Refuse a call whose unrolled program would be too long, by an estimate that errs high."""
     tiles = float(shape.batch) * shape.kv_heads * ceil_div(prior_reach(shape) + TILE, TILE)
@@ -135,18 +207,21 @@ def check_decode_limits(shape: Geometry) -> None:
     check_decode_instructions(shape)
 
 
-def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> DecodePlan:
+def plan_decode(shape: Geometry, cache: CacheLayout, core: int, cores: int) -> DecodePlan:
     kv_heads = _group_kv_heads(shape)
     rows = kv_heads * group_size(shape)
     sequences = max(1, min(shape.batch, TILE // (rows * shape.tokens)))
     if shape.batch * prior_reach(shape) > _KEYS_WORTH_AN_EXCHANGE:
         sequences = min(sequences, ceil_div(shape.batch, cores))
     spare = sbuf_budget() - _OTHER_BYTES - shape.batch * shape.tokens * _bytes_per_token(shape)
-    run = 2
-    for longer in (4, 8, _LONGEST_RUN):
-        fits = _pipeline_bytes(longer, is_packed) + 2 * _OUTPUT_PIECE_BYTES <= spare
-        if fits and _cost(shape, longer, sequences) < _cost(shape, run, sequences):
-            run = longer
+    run = _key_major_run(shape, cache, spare, cores)
+    is_key_major = run > 0
+    if is_key_major:
+        sequences = 1
+        pipeline = _key_major_bytes(shape, cache, run)
+    else:
+        run = _query_major_run(shape, cache.is_packed, spare, sequences)
+        pipeline = _pipeline_bytes(run, cache.is_packed)
     runs = _runs(shape, run)
     sequences = max(1, min(sequences, TILE // max(1, runs)))
     tokens = _tile_tokens(shape, sequences)
@@ -154,7 +229,8 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
     query_tiles = ceil_div(shape.batch * shape.tokens, tokens) * (shape.kv_heads // kv_heads)
     is_split = cores > 1 and query_tiles > 1
     first, stop = share(query_tiles, core, cores) if is_split else (0, query_tiles)
-    splits_keys = query_tiles == 1 and chunks >= _CHUNKS_WORTH_A_SPLIT
+    splits_keys = query_tiles == 1 and chunks >= (2 if is_key_major else _CHUNKS_WORTH_A_SPLIT)
+    stacked = _stacked_tiles(tokens * rows, tokens, run, (stop - first) * chunks)
     own = (0, shape.batch)
     written = share(shape.batch, core, cores)
     if is_split and kv_heads == shape.kv_heads:
@@ -163,7 +239,6 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
             min(shape.batch, ceil_div(stop * tokens, shape.tokens)),
         )
         written = (ceil_div(first * tokens, shape.tokens), own[1])
-    pipeline = _pipeline_bytes(run, is_packed)
     qkv_room = spare - _PANEL_BYTES - _staging_bytes(shape) - pipeline // 4
     output_room = spare - max(pipeline, _PANEL_BYTES + pipeline // 4)
     return DecodePlan(
@@ -171,10 +246,11 @@ def plan_decode(shape: Geometry, is_packed: bool, core: int, cores: int) -> Deco
         rows_per_token=rows,
         tile_tokens=tokens,
         tile_sequences=sequences,
+        stacked_tiles=stacked if is_key_major else 0,
         run=run,
         runs=runs,
         chunks=chunks,
-        chunk_runs=ceil_div(runs, chunks),
+        chunk_runs=round_up(ceil_div(runs, chunks), LEAST_CHUNK_RUNS if is_key_major else 1),
         query_tiles=(first, stop),
         is_split=is_split,
         own_chunks=share(chunks, core, cores) if splits_keys else (0, chunks),

@@ -65,9 +65,10 @@ class GatheredRuns(nl.NKIObject):
     first_live: Tensor | None
 
 
-def _gather(
+def gather_plane(
     cache: PagedCache, tensor: Tensor, indices: Tensor, heads: HeadRange, run: int
 ) -> Tensor:
+    """Start to gather runs of K or of V, as SBUF [runs, KV heads, run * d]."""
     plane = cache.layout.plane(tensor, run)
     tile = sbuf((indices.shape[0], heads.kv_count, plane.shape[1]), cache.layout.dtype)
     gather_rows(cache, tile, plane, indices, heads.first_kv, False)
@@ -80,8 +81,8 @@ def gather_runs(
     """Start to gather the first `count` runs of a column of the mapping."""
     own = slice(column, column + 1)
     indices = mapping.rows[: indexed_rows(count), own]
-    keys = _gather(cache, cache.given.k_cache, indices, heads, run)[:count]
-    values = _gather(cache, cache.given.v_cache, indices, heads, run)[:count]
+    keys = gather_plane(cache, cache.given.k_cache, indices, heads, run)[:count]
+    values = gather_plane(cache, cache.given.v_cache, indices, heads, run)[:count]
     first = None if mapping.first_live == None else mapping.first_live[:count, own]
     return GatheredRuns(cache.layout, run, keys, values, mapping.stop_live[:count, own], first)
 
@@ -96,7 +97,7 @@ def byte_tokens(layout: CacheLayout, run: int) -> Tensor:
     return tile
 
 
-def _masked_words(raw: Tensor, mask: Tensor) -> Tensor:
+def masked_words(raw: Tensor, mask: Tensor) -> Tensor:
     """[runs, rows, heads * words] int32, from [runs, heads, ...] and a mask word for each row."""
     words = raw.view(nl.int32).reshape_dim(2, (mask.shape[1], -1)).permute((0, 2, 1, 3))
     result = sbuf(words.shape, nl.int32)
@@ -110,24 +111,34 @@ def _masked_words(raw: Tensor, mask: Tensor) -> Tensor:
     return result.flatten_dims(2, 3)
 
 
+def live_bytes(owners: Tensor, stop_live: Tensor, first_live: Tensor | None) -> Tensor:
+    """`byte_tokens` as int32 masks, whose bytes are set where a query may see their token."""
+    tokens = owners[: stop_live.shape[0], :]
+    live = scalar_op(tokens, nl.less, stop_live, nl.multiply, 255.0, nl.uint8)
+    if first_live != None:
+        live = scalar_tensor_op(tokens, nl.greater_equal, first_live, nl.multiply, live, nl.uint8)
+    return live.view(nl.int32)
+
+
+def staged_masks(masks: Tensor) -> Tensor:
+    """An operand in PSUM doubles the Vector engine's rate, but trn1's port to it is too busy."""
+    if is_gen2():
+        return masks
+    staged = psum(masks.shape, nl.int32)
+    nisa.tensor_copy(dst=staged, src=masks, engine=nisa.engine.vector)
+    return staged
+
+
+def key_masks(layout: CacheLayout, masks: Tensor, run: int) -> Tensor:
+    """K's part of `live_bytes`. V's is the first `run` words."""
+    return masks[:, run:] if layout.is_packed else masks
+
+
 def clean(runs: GatheredRuns, owners: Tensor) -> None:
     """Zero the slots that no query may see. `owners` comes from `byte_tokens`."""
-    tokens = owners[: runs.keys.shape[0], :]
-    live = scalar_op(tokens, nl.less, runs.stop_live, nl.multiply, 255.0, nl.uint8)
-    if runs.first_live != None:
-        live = scalar_tensor_op(
-            tokens, nl.greater_equal, runs.first_live, nl.multiply, live, nl.uint8
-        )
-    masks = live.view(nl.int32)
-    if (
-        not is_gen2()
-    ):  # an operand in PSUM doubles the Vector engine's rate; trn1's port is too busy
-        masks = psum(masks.shape, nl.int32)
-        nisa.tensor_copy(dst=masks, src=live.view(nl.int32), engine=nisa.engine.vector)
-    value_mask = masks[:, : runs.run]
-    key_mask = masks[:, runs.run :] if runs.layout.is_packed else value_mask
-    runs.keys = _masked_words(runs.keys, key_mask)
-    runs.values = _masked_words(runs.values, value_mask).view(runs.layout.dtype)
+    masks = staged_masks(live_bytes(owners, runs.stop_live, runs.first_live))
+    runs.keys = masked_words(runs.keys, key_masks(runs.layout, masks, runs.run))
+    runs.values = masked_words(runs.values, masks[:, : runs.run]).view(runs.layout.dtype)
 
 
 def zero_bad_runs(cleaned: Tensor, dtype: DType) -> Tensor:
@@ -161,16 +172,27 @@ def _transpose_codes(dst: Tensor, codes: Tensor, identity: Tensor) -> None:
         scalar_copy(dst[:, first:stop, :], bank)
 
 
-def transposed_keys(runs: GatheredRuns, identity: Tensor | None) -> Tensor:
-    """Cleaned keys as [KV heads * d, runs, ...], in the order of their positions."""
-    layout = runs.layout
+def transposed_keys(layout: CacheLayout, cleaned: Tensor, identity: Tensor | None) -> Tensor:
+    """Rows of cleaned keys as [KV heads * d, runs, ...], in the order of their positions."""
     if layout.is_packed and not is_gen2():
-        return _transposed_pairs(runs.keys.view(nl.bfloat16), layout.dtype)
-    keys = runs.keys.view(layout.dtype)
-    count, _, depth = runs.values.shape
-    result = sbuf((depth, runs.run, count), nl.bfloat16)
+        return _transposed_pairs(cleaned.view(nl.bfloat16), layout.dtype)
+    keys = cleaned.view(layout.dtype)
+    count, rows, width = keys.shape
+    per_row = 2 if layout.is_packed else 1
+    result = sbuf((width // per_row, rows * per_row, count), nl.bfloat16)
     if layout.is_packed:
         _transpose_codes(result, keys, known(identity))
     else:
-        tensor_transpose(result, unstack(keys, 0, runs.run))
+        tensor_transpose(result, unstack(keys, 0, rows))
     return result.permute((0, 2, 1))
+
+
+def key_tiles(keys: Tensor) -> list[Tensor]:
+    """`transposed_keys` as a [KV heads * d, runs] tile for each token of a run."""
+    tiles = []
+    for row in range(keys.shape[2]):
+        if len(keys.shape) == 3:
+            tiles.append(keys[:, :, row])
+        else:
+            tiles.extend([keys[:, :, row, 0], keys[:, :, row, 1]])
+    return tiles

@@ -14,7 +14,7 @@ from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, sbuf
 from nkilib.kernels.tile.types import Tensor
 
 # 2^100. A power of two keeps the penalty exactly 0 inside the run.
-_PENALTY = 1.2676506002282294e30
+PENALTY = 1.2676506002282294e30
 
 
 @dataclass
@@ -39,13 +39,13 @@ def make_mask(first: Tensor, last: Tensor, start: int, width: int, numbers: Tens
     rows = first.shape[0]
     centre = scalar_op(first, nl.add, last, nl.subtract, 2.0 * start)
     # Half a column of margin, since activations are approximations.
-    length = scalar_op(scalar_op(first, nl.subtract, last), nl.subtract, 1.0, nl.multiply, _PENALTY)
+    length = scalar_op(scalar_op(first, nl.subtract, last), nl.subtract, 1.0, nl.multiply, PENALTY)
     penalty = sbuf((rows, width), nl.bfloat16)
     for column in range(0, width, 2 * BANK):
         stop = min(width, column + 2 * BANK)
         distance = sbuf((rows, stop - column), nl.float32)
         nisa.activation(distance, nl.abs, numbers[:rows, column:stop], bias=centre, scale=-1.0)
-        nisa.activation(penalty[:, column:stop], nl.relu, distance, bias=length, scale=_PENALTY)
+        nisa.activation(penalty[:, column:stop], nl.relu, distance, bias=length, scale=PENALTY)
     return Mask(first, last, start, penalty)
 
 

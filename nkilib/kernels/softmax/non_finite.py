@@ -74,3 +74,9 @@ def poison_by_token(bad: BadTokens) -> Tensor:
         own = by_sequence[:, :, offset]
         nisa.tensor_tensor(dst=own, data1=own, data2=by_sequence[:, :, offset - 1], op=nl.add)
     return result
+
+
+def add_poison(attention: Tensor, by_token: Tensor) -> None:
+    """To [128 (feature), tiles, tokens]. One feature is enough: the output projection sums all."""
+    first = attention[:1, 0, :]
+    nisa.tensor_tensor(dst=first, data1=first, data2=by_token, op=nl.add)

@@ -3,10 +3,11 @@
 import nki.isa as nisa
 import nki.language as nl
 
+from nkilib.kernels.softmax.key_major import KeyMajorSoftmax, rescale_factor
 from nkilib.kernels.softmax.scores import LARGEST_SINK
 from nkilib.kernels.softmax.state import OnlineSoftmax
-from nkilib.kernels.tile.copies import from_other_core, scalar_copy
-from nkilib.kernels.tile.elementwise import full, scalar_op, scalar_tensor_op
+from nkilib.kernels.tile.copies import from_other_core, repeat, scalar_copy
+from nkilib.kernels.tile.elementwise import full, scalar_op, scalar_tensor_op, tensor_op
 from nkilib.kernels.tile.hardware import TILE, sbuf
 from nkilib.kernels.tile.types import Tensor, known
 
@@ -40,3 +41,22 @@ def merged_with_other_core(state: OnlineSoftmax) -> Tensor:
     first = scalar_op(splits[0][:, :depth], nl.multiply, shares[0])
     both = scalar_tensor_op(splits[1][:, :depth], nl.multiply, shares[1], nl.add, first)
     return scalar_op(both, nl.multiply, inverse)
+
+
+def merge_key_major(state: KeyMajorSoftmax) -> None:
+    """Add the other core's split to a key-major softmax that has taken all its own chunks."""
+    depth, rows = state.accumulator.shape
+    own = full((TILE, 3, rows), 0.0)
+    scalar_copy(own[:, 0, :], state.row_max)
+    scalar_copy(own[:, 1, :], state.row_sum)
+    scalar_copy(own[:depth, 2, :], state.accumulator)
+    other = from_other_core(own)
+    row_max = tensor_op(state.row_max, nl.maximum, other[:, 0, :])
+    shares = []
+    for split in [own, other]:
+        rescale = rescale_factor(state, split[:, 0, :], row_max)
+        shares.append(tensor_op(split[:, 1:, :], nl.multiply, repeat(rescale, 1, 2)))
+    both = tensor_op(shares[0], nl.add, shares[1])
+    state.row_max = row_max
+    state.row_sum = both[:, 0, :]
+    state.accumulator = both[:depth, 1, :]

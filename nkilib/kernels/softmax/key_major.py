@@ -1,0 +1,176 @@
+"""The online softmax for few query rows and many keys. Scores are key-major: [key, tile, row].
+
+A row is then a column, and the running state is alike in all partitions. The row max crosses the
+partitions by two transposes, and the row sum by a matmul with ones. P V needs no transpose, and
+comes out feature-major. Neither matmul adds one row to another, so a bad key or value spoils only
+the rows that it is multiplied by.
+"""
+
+from dataclasses import dataclass
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.hooks.scores import logit_scale, modify_scores
+from nkilib.kernels.softmax.scores import negated_sinks
+from nkilib.kernels.spec.variant import Variant
+from nkilib.kernels.tile.copies import repeat, scalar_copy
+from nkilib.kernels.tile.elementwise import full, reciprocal, scalar_op, tensor_op
+from nkilib.kernels.tile.finite import mask_rows
+from nkilib.kernels.tile.hardware import TILE, is_gen2, psum, sbuf
+from nkilib.kernels.tile.tasks import Task, pause, task
+from nkilib.kernels.tile.tensor_engine import matmul
+from nkilib.kernels.tile.transpose import identity_matrix, transposed_in_psum
+from nkilib.kernels.tile.types import Span, Tensor, known
+
+_LARGEST_SCORE = 3e38
+
+
+@dataclass
+class KeyMajorConstants(nl.NKIObject):
+    ones: Tensor  # SBUF [128, 128] bf16
+    identity: Tensor | None  # the same in fp32, for trn1's narrow transposes
+
+
+@dataclass
+class KeyMajorSoftmax(nl.NKIObject):
+    """The running state of up to 128 query rows, in SBUF and fp32."""
+
+    variant: Variant
+    constants: KeyMajorConstants
+    row_max: Tensor  # [128, rows], in scores; it starts as the sink
+    row_sum: Tensor  # [128, rows]
+    accumulator: Tensor  # [d, rows]: P V so far
+
+
+@dataclass
+class KeyMajorStep(nl.NKIObject):
+    """A state's rows against a chunk of keys. Different rows may see different keys."""
+
+    state: KeyMajorSoftmax
+    is_first: bool
+    scores: Tensor  # SBUF [keys, tiles, rows] fp32, masked
+    probabilities: Tensor  # likewise in bf16, not normalised
+    largest: Tensor | None = None  # the row max on its way across the partitions
+    rescale: Tensor | None = None  # SBUF [128, rows]: exp(old row max - new row max)
+
+
+def key_major_constants() -> KeyMajorConstants:
+    identity = identity_matrix(TILE, nl.float32) if is_gen2() else None
+    return KeyMajorConstants(full((TILE, TILE), 1.0, nl.bfloat16), identity)
+
+
+def sinks_as_scores(variant: Variant, sinks: Tensor | None, rows: int) -> Tensor:
+    """The row max before any key, from sinks as SBUF [128, rows]."""
+    return scalar_op(negated_sinks(sinks, rows), nl.multiply, -1.0 / logit_scale(variant))
+
+
+def begin_softmax(
+    variant: Variant, constants: KeyMajorConstants, row_max: Tensor, depth: int
+) -> KeyMajorSoftmax:
+    accumulator = sbuf((depth, row_max.shape[1]), nl.float32)
+    return KeyMajorSoftmax(variant, constants, row_max, constants.ones, accumulator)
+
+
+def key_major_step(state: KeyMajorSoftmax, keys: int, tiles: int, is_first: bool) -> KeyMajorStep:
+    shape = (keys, tiles, state.row_max.shape[1])
+    return KeyMajorStep(state, is_first, sbuf(shape, nl.float32), sbuf(shape, nl.bfloat16))
+
+
+def score_tiles(
+    variant: Variant, dst: Tensor, keys: list[Tensor], queries: Tensor, penalty: Tensor
+) -> None:
+    """Fill [keys, tiles, rows], at most a bank, from finite keys [d, keys] and queries [d, rows].
+
+    `penalty` is the mask, [keys, tiles, tokens]: 0 where a token sees a key.
+    """
+    bank = psum(dst.shape)
+    for tile in range(len(keys)):
+        matmul(bank[:, tile, :], keys[tile], queries)
+    by_token = (penalty.shape[2], dst.shape[2] // penalty.shape[2])
+    nisa.tensor_tensor(
+        dst=dst.reshape_dim(2, by_token),
+        data1=modify_scores(variant, bank).reshape_dim(2, by_token),
+        data2=repeat(penalty, 3, by_token[1]),
+        op=nl.subtract,
+    )
+
+
+def rescale_factor(state: KeyMajorSoftmax, old_max: Tensor, new_max: Tensor) -> Tensor:
+    factor = tensor_op(old_max, nl.subtract, new_max)
+    nisa.activation(factor, nl.exp, factor, scale=logit_scale(state.variant))
+    return factor
+
+
+def _max_of_tiles(step: KeyMajorStep) -> None:
+    keys, _, rows = step.scores.shape
+    largest = sbuf((keys, rows), nl.float32)
+    nisa.tensor_reduce(dst=largest, op=nl.maximum, data=step.scores.permute((0, 2, 1)), axis=2)
+    step.largest = tensor_op(largest, nl.maximum, step.state.row_max[:keys, :])
+
+
+def _max_of_partitions(step: KeyMajorStep) -> None:
+    constants = step.state.constants
+    by_row = transposed_in_psum([known(step.largest)], constants.identity)[:, 0, :]
+    rows = by_row.shape[0]
+    largest = sbuf((rows, 1), nl.float32)
+    nisa.tensor_reduce(dst=largest, op=nl.maximum, data=by_row, axis=1)
+    if is_gen2():  # the transpose back would spread a bad row's max; its scores stay bad
+        is_finite = scalar_op(largest, nl.less, _LARGEST_SCORE, nl.multiply, -1.0, nl.int32)
+        mask_rows(largest, largest, is_finite)
+    step.largest = scalar_op(constants.ones[:rows, :], nl.multiply, largest)
+
+
+def _subtract_row_max(step: KeyMajorStep) -> None:
+    state = step.state
+    keys, tiles, _ = step.scores.shape
+    row_max = transposed_in_psum([known(step.largest)])[:, 0, :]
+    step.rescale = rescale_factor(state, state.row_max, row_max)
+    state.row_max = sbuf(row_max.shape, nl.float32)
+    scalar_copy(state.row_max, row_max)
+    nisa.tensor_tensor(step.scores, step.scores, repeat(row_max[:keys], 1, tiles), nl.subtract)
+
+
+def _exponentiate(step: KeyMajorStep) -> None:
+    nisa.activation(step.probabilities, nl.exp, step.scores, scale=logit_scale(step.state.variant))
+
+
+def softmax_tasks(step: KeyMajorStep) -> list[Task]:
+    """From a step's scores to its probabilities. Each task waits for the one before."""
+    return [
+        task(_max_of_tiles, step),
+        task(_max_of_partitions, step),
+        task(_subtract_row_max, step),
+        task(_exponentiate, step),
+        pause(1),
+    ]
+
+
+def rescale_and_sum(step: KeyMajorStep) -> None:
+    """Update the row sum, and make the accumulator ready for this step's P V."""
+    state = step.state
+    keys, tiles, rows = step.scores.shape
+    earlier = known(step.rescale)  # in a first step, the sink's term
+    if not step.is_first:
+        running = state.accumulator
+        nisa.tensor_tensor(running, running, earlier[: running.shape[0], :], nl.multiply)
+        earlier = tensor_op(earlier, nl.multiply, state.row_sum)
+    total = psum((TILE, rows))
+    for tile in range(tiles):
+        matmul(total, state.constants.ones[:keys, :], step.probabilities[:, tile, :])
+    state.row_sum = tensor_op(total, nl.add, earlier)
+
+
+def add_pv(step: KeyMajorStep, rows: Span, pv: Tensor) -> None:
+    """Take in some rows' P V, from PSUM [d, rows]."""
+    running = step.state.accumulator[:, rows[0] : rows[1]]
+    if step.is_first:
+        scalar_copy(running, pv)
+    else:
+        nisa.tensor_tensor(dst=running, data1=pv, data2=running, op=nl.add)
+
+
+def normalised(state: KeyMajorSoftmax) -> Tensor:
+    """The attention, as SBUF [d, rows]."""
+    depth = state.accumulator.shape[0]
+    return tensor_op(state.accumulator, nl.multiply, reciprocal(state.row_sum[:depth, :]))
