@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from nkilib.bench.attention import attention_row, decode, prefill
+from nkilib.bench.attention import (
+    FULL_PREFILL,
+    attention_row,
+    attention_stage,
+    decode,
+    full_decode,
+    prefill,
+)
+from nkilib.bench.full_attention import CHUNK, LLAMA, LLAMA_RANK
 from nkilib.bench.modelled import KernelCall, model
 from nkilib.bench.results import DoesNotRunError, Row, Section, Timing, faster_than
 from nkilib.cli import bench
@@ -20,6 +28,7 @@ from nkilib.sim import SimulationError
 from nkilib.sim.kernel import jit
 from nkilib.targets import INF2, TRN1, TRN2, Target
 from nkilib.workload import DECODE, HEADLINE, Workload, placeholder_arguments, roofline
+from nkilib.workload.roofline import attention_roofline
 from validation.conformance import decode as aws_decode
 from validation.conformance import prefill as aws_prefill
 from validation.conformance.case import Call, Library
@@ -64,19 +73,33 @@ def _sbuf_left_free() -> Iterator[None]:
 def _unfused_prefill(library: Library, w: Workload) -> list[KernelCall]:
     """NxD Inference's three calls. What it leaves to the compiler around them is not counted."""
     shape = {"tokens": w.tokens, "q_heads": w.q_heads, "d_head": w.d_head}
-    heads = {"kv_heads": w.kv_heads, **shape}
-    return _launches(
-        aws_prefill.qkv(library, hidden=w.hidden, rope=True, **heads),
-        aws_prefill.attention_cte(
-            library, window=w.window, sinks=True, transposed_output=True, **heads
-        ),
-        aws_prefill.output_projection_cte(library, hidden=w.hidden, **shape),
+    qkv = aws_prefill.qkv(library, hidden=w.hidden, rope=True, kv_heads=w.kv_heads, **shape)
+    output = aws_prefill.output_projection_cte(library, hidden=w.hidden, **shape)
+    return [*_launches(qkv), *_attention_cte(library, w), *_launches(output)]
+
+
+def _attention_cte(library: Library, w: Workload) -> list[KernelCall]:
+    """Only full attention is given cached tokens, and those as one contiguous bf16 tensor."""
+    call = aws_prefill.attention_cte(
+        library,
+        tokens=w.tokens,
+        q_heads=w.q_heads,
+        kv_heads=w.kv_heads,
+        d_head=w.d_head,
+        window=w.window,
+        prior=0 if w.window else w.priors[0],
+        sinks=w.sink,
+        transposed_output=True,
     )
+    return _launches(call)
 
 
 def _fused_decode(library: Library, w: Workload) -> list[KernelCall]:
     shape = {"batch": w.batch, "hidden": w.hidden, "q_heads": w.q_heads, "d_head": w.d_head}
-    return _launches(aws_decode.attention_block_tkg(library, cores=2, context=w.window, **shape))
+    # A window has a flat cache, and full attention a paged one.
+    context, block_size = (w.window, 0) if w.window else (w.priors[0] + 1, w.block_size)
+    cache = {"context": context, "block_size": block_size}
+    return _launches(aws_decode.attention_block_tkg(library, cores=2, **shape, **cache))
 
 
 def _aws_row(
@@ -89,7 +112,8 @@ def _aws_row(
 ) -> Row:
     @cache
     def measure() -> Timing:
-        bound = roofline(workload, target, target.max_cores)
+        bound_of = attention_roofline if build is _attention_cte else roofline
+        bound = bound_of(workload, target, target.max_cores)
         # The library logs its tiling.
         with default_mode(), setting(), contextlib.redirect_stdout(io.StringIO()):
             try:
@@ -137,15 +161,47 @@ def peer_section(library: Library) -> Section:
     )
 
 
+def full_peer_section(library: Library) -> Section:
+    """The benchmark's shapes of full attention, as near as AWS's kernels take them."""
+    padded = {"hidden": PADDED_HIDDEN}
+    three, tkg = "three prefill kernels", "attention_block_tkg"
+    prefills = {
+        "4096": replace(FULL_PREFILL, prior=0, **padded),
+        "512 after 15,872": replace(CHUNK, **padded),
+    }
+    decodes = {
+        "8 x 8192": full_decode(8, 8192, replace(STEP, q_heads=16)),
+        "32 x 4096": full_decode(32, 4096, STEP),
+        "16 x 4096, heads of 128": full_decode(
+            16, 4096, replace(LLAMA_RANK, q_heads=4, kv_heads=1)
+        ),
+    }
+    rows = []
+    for their_name, build, our_name, calls, workloads in (
+        (three, _unfused_prefill, "swa_fused_cte", prefill, prefills),
+        ("attention_cte", _attention_cte, "paged_attention", attention_stage, {"4096": LLAMA}),
+        (tkg, _fused_decode, "swa_fused_tkg", decode, decodes),
+    ):
+        for size, w in workloads.items():
+            theirs = _aws_row(f"AWS's {their_name}, {size}", build, library, w, TRN2)
+            ours = attention_row(f"{our_name}, {size}", calls, w, TRN2, faster_than(theirs))
+            rows += [theirs, ours]
+    return Section("full_peers", "Against NxD Inference's kernels, on full attention", rows)
+
+
 def sections(checkout: Path | None) -> list[Section]:
     """The comparisons that a checkout, or else the installed SDK, has the kernels for."""
     if checkout is None:
         # Beside the SDK, the name of AWS's fused kernel leads to ours.
-        return [peer_section(Library())] if Library.is_installed() else []
+        return _core_sections(Library()) if Library.is_installed() else []
     library = Library(checkout)
     fused = checkout.joinpath("src", "nkilib_src", "nkilib", *_FUSED_MODULE.split("."))
     has_fused = fused.with_suffix(".py").is_file()
-    return [*([fused_peer_section(library)] if has_fused else []), peer_section(library)]
+    return [*([fused_peer_section(library)] if has_fused else []), *_core_sections(library)]
+
+
+def _core_sections(library: Library) -> list[Section]:
+    return [peer_section(library), full_peer_section(library)]
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -57,6 +57,13 @@ def step_roofline(sequences: Sequence[Workload], target: Target, cores: int = 1)
     return Roofline.of(sum(map(_useful_flops, sequences)), moved, target, cores)
 
 
+def attention_roofline(w: Workload, target: Target, cores: int = 1) -> Roofline:
+    """The bound for attention alone: it reads Q, K, V and the cache, and writes its output."""
+    activations = 2 * _new_tokens(w) * (w.qkv_columns + w.q_heads * w.d_head)
+    moved = activations + _cached_tokens(w) * _slot_bytes(w)
+    return Roofline.of(_attention_flops(w), moved, target, cores)
+
+
 def _weight_bytes(w: Workload) -> int:
     return 2 * (_weight_count(w) + w.qkv_bias * w.qkv_columns + w.op_bias * w.hidden)
 
@@ -65,20 +72,33 @@ def _weight_count(w: Workload) -> int:
     return w.hidden * (w.qkv_columns + w.q_heads * w.d_head)
 
 
-def _useful_flops(w: Workload) -> int:
-    """Both projections, plus 4 d for each query head and visible key."""
+def _new_tokens(w: Workload) -> int:
+    return (w.batch - len(set(w.idle_rows))) * w.tokens
+
+
+def _cached_tokens(w: Workload) -> int:
+    return sum(len(w.visible_prior(row)) for row in range(w.batch))
+
+
+def _slot_bytes(w: Workload) -> int:
+    return 2 * w.kv_heads * w.d_head * CACHE_DTYPES[w.cache_dtype].itemsize
+
+
+def _attention_flops(w: Workload) -> int:
+    """4 d for each query head and visible key."""
     priors = [prior for row, prior in enumerate(w.priors) if row not in w.idle_rows]
     positions = np.add.outer(np.array(priors, np.int64), np.arange(w.tokens))
-    keys_seen = visible_count(positions, w.window)
-    projections = 2 * len(priors) * w.tokens * _weight_count(w)
-    return projections + 4 * w.d_head * w.q_heads * int(keys_seen.sum())
+    return 4 * w.d_head * w.q_heads * int(visible_count(positions, w.window).sum())
+
+
+def _useful_flops(w: Workload) -> int:
+    return 2 * _new_tokens(w) * _weight_count(w) + _attention_flops(w)
 
 
 def _bytes_moved(w: Workload) -> int:
     """Each weight, activation, visible cached token and new cached token, moved once."""
-    new_tokens = (w.batch - len(set(w.idle_rows))) * w.tokens
-    cached_tokens = sum(len(w.visible_prior(row)) for row in range(w.batch))
+    new_tokens = _new_tokens(w)
     input_and_output = 2 * new_tokens * w.hidden
     rope = new_tokens * w.d_head * ROPE_DTYPES[w.rope_dtype].itemsize  # half of cos, half of sin
-    per_slot = 2 * w.kv_heads * w.d_head * CACHE_DTYPES[w.cache_dtype].itemsize
-    return _weight_bytes(w) + 2 * input_and_output + rope + (new_tokens + cached_tokens) * per_slot
+    cache = (new_tokens + _cached_tokens(w)) * _slot_bytes(w)
+    return _weight_bytes(w) + 2 * input_and_output + rope + cache

@@ -95,5 +95,6 @@ def test_section_name_and_target_identify_a_row():
 
 
 def test_the_docs_have_a_place_for_every_table():
-    keys = [*(section.key for section in SECTIONS), "fused_peer", "peers", "simulation", "memory"]
+    peers = ["fused_peer", "peers", "full_peers"]
+    keys = [*(section.key for section in SECTIONS), *peers, "simulation", "memory"]
     page.require_markers(Path(__file__).parents[2] / "docs/benchmarks.md", keys)
