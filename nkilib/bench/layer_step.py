@@ -34,14 +34,16 @@ def empty_cache(shape: Workload, step: Sequence[Append]) -> KVCache:
     return KVCache.make(config, [KVLayerSpec(window=shape.window)])
 
 
-def run_step(launcher: TimingLauncher, shape: Workload, step: Sequence[Append]) -> Roofline:
+def run_step(
+    launcher: TimingLauncher, shape: Workload, step: Sequence[Append], softmax: str = "exact"
+) -> Roofline:
     """Launch a step of the layer that `shape` describes, and return the step's roofline."""
     cache = empty_cache(shape, step)
     appends = {cache.admit()[0]: append for append in step}
     if priors := {slot: prior for slot, (prior, _) in appends.items() if prior}:
         with cache.step(priors):
             pass
-    layer = AttentionLayer(_zero_weights(shape), backend=launcher)
+    layer = AttentionLayer(_zero_weights(shape), backend=launcher, softmax=softmax)
     total = sum(append.tokens for append in step)
     hidden = np.zeros((total, shape.hidden), _BF16)
     cos, sin = np.zeros((2, total, shape.d_head), np.float32)

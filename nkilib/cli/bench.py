@@ -122,7 +122,7 @@ def _check_outputs(args: argparse.Namespace, keys: list[str]) -> None:
     if args.page:
         page.require_markers(args.page, keys)
     if args.plots:
-        plots.require_matplotlib()
+        plots.require_matplotlib("--plots")
         args.plots.mkdir(parents=True, exist_ok=True)
     for path in filter(None, (args.json, args.page)):
         require_writable(path)

@@ -21,6 +21,7 @@ COMMANDS = {
     "run": "run a layer shard, GPT-OSS's by default, and compare it with the reference",
     "generate": "stream text from a transformers model, with its attention on the kernels",
     "calibrate": "write a model's FP8 cache scales, and report how often values clip",
+    "estimate": "model a whole model's attention time and cache size from its config.json",
     "bench": "print modelled times beside the roofline",
     "profile": "show where a kernel's modelled time goes",
     "check": "report Python that the NKI compiler refuses",
