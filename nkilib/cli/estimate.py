@@ -37,6 +37,8 @@ _MAX_BATCH = 4096
 _MAX_ROWS = 100  # of one table
 _DEFAULT_CONTEXT, _DEFAULT_PROMPT = 2048, 512
 
+_Steps = dict[tuple[int, ...], list[Append]]  # by the sizes that name their rows
+
 _FOOTNOTE = """\
 Times are modelled for one rank, with every launch that AttentionLayer makes; none was measured on a
 device. They cover the QKV projection, RoPE, attention, the cache write and the output projection.
@@ -119,8 +121,8 @@ def run(args: argparse.Namespace) -> int:
     title = _describe(model, args)
     print(title, flush=True)
     launchers = [TimingLauncher(name) for name in targets]
-    decodes = {(b, c): [Append(c - 1, 1)] * b for b, c in product(batches, contexts)}
-    prefills = {(n,): [Append(0, n)] for n in prompts}
+    decodes: _Steps = {(b, c): [Append(c - 1, 1)] * b for b, c in product(batches, contexts)}
+    prefills: _Steps = {(n,): [Append(0, n)] for n in prompts}
     tables = {
         name: _print_table(name, sizes, steps, launchers, deployments)
         for name, sizes, steps in (
@@ -201,7 +203,7 @@ def _describe(model: ModelConfig, args: argparse.Namespace) -> str:
 def _print_table(
     name: str,
     sizes: Sequence[str],
-    steps: dict[tuple[int, ...], list[Append]],
+    steps: _Steps,
     launchers: Sequence[TimingLauncher],
     deployments: Sequence[Deployment],
 ) -> dict[str, Estimate]:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from nkilib._host.files import write_file
+from nkilib.bench import full_attention, steps
 from nkilib.bench.rows import SECTIONS
 from nkilib.targets import get_target
 
@@ -15,6 +16,12 @@ TOLERANCE = 0.02
 _GATED = {
     "prefill": ("headline", "512 tokens", "8/1 heads", "full attention", "unsharded, 64/8 heads"),
     "decode": ("batch 1", "batch 64", "full attention, 8 x 8192"),
+    "long": tuple(row.name for row in full_attention.ROWS),
+    "steps": tuple(steps.STEPS),
+    "fusion": (
+        "four stage kernels, decode, batch 32",
+        "four stage kernels, full decode, 32 x 1024",
+    ),
     "linear": (
         "linear, 4096 tokens",
         "linear, 4096 tokens, W8A8",

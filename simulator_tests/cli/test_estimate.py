@@ -1,0 +1,128 @@
+"""`nkilib estimate`, on a small model."""
+
+import json
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, PagedParams
+from nkilib.cli.main import main
+from nkilib.launch import observe, resolve
+from nkilib.layers import AttentionLayer, AttentionWeights
+from nkilib.sim import profile
+from nkilib.targets import TARGET_VARIABLE, TRN1
+from nkilib.workload import Workload, roofline
+from nkilib.workload.roofline import attention_roofline, step_roofline
+
+CONFIG = {
+    "model_type": "ministral",
+    "hidden_size": 128,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "num_hidden_layers": 30,
+    "sliding_window": 64,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 10,
+    "max_position_embeddings": 256,
+}
+RANK = Workload(kv_heads=1, block_size=32, qkv_bias=False, op_bias=False, sink=False)
+
+
+@pytest.fixture(autouse=True)
+def _config(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(TARGET_VARIABLE, "trn1")
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+
+
+def rows_of(text):
+    return [line.replace(" x2", "").split() for line in text.splitlines() if line[:3] == "trn"]
+
+
+def simulated_us(window, batch, prior, tokens):
+    """One rank's layer with all its arithmetic, on a cache that is built here."""
+    weights = AttentionWeights(np.ones((128, 6 * 64)) / 128, np.ones((256, 128)), 4, 1)
+    layer, launches = AttentionLayer(weights, backend=resolve("simulator")), []
+    config = KVCacheConfig(1, 64, batch, prior + tokens, PagedParams(32))
+    cache = KVCache.make(config, [KVLayerSpec(window=window)])
+    slots = [cache.admit()[0] for _ in range(batch)]
+    for count in filter(None, (prior, tokens)):
+        launches.clear()
+        hidden, wave = (np.ones((batch * count, width), np.float32) for width in (128, 64))
+        with cache.step(dict.fromkeys(slots, count)) as step, observe(launches.append):
+            layer(hidden, wave, wave, step[0])
+    return sum(profile(each.kernel, **each.kwargs).time_us for each in launches)
+
+
+def test_the_figures_are_those_of_the_layers_themselves(capsys):
+    assert main(["estimate", ".", "--tp=2", "--batch=3", "--context=200", "--prompt=150"]) == 0
+    printed = capsys.readouterr().out
+    assert "20 x window 64 + 10 x full" in printed and "Left out: MLP" in printed
+    for row, (batch, prior, tokens) in zip(
+        rows_of(printed), [(3, 199, 1), (1, 0, 150)], strict=True
+    ):
+        sliding, full = (simulated_us(window, batch, prior, tokens) for window in (64, 0))
+        assert row[-6:-4] == [f"{sliding:.1f}", f"{full:.1f}"]
+        assert row[-4] == f"{(20 * sliding + 10 * full) / 1000:.2f}"
+        step = replace(RANK, batch=batch, prior=prior, tokens=tokens)
+        bounds = [roofline(replace(step, window=window), TRN1).time_us for window in (64, 0)]
+        assert row[-3] == f"{(20 * bounds[0] + 10 * bounds[1]) / 1000:.2f}"
+
+
+def test_lists_give_a_row_for_each_combination_and_a_plot(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "config.json").write_text(json.dumps({**CONFIG, "model_type": "llama"}))
+    flags = "--target gen2,trn1 --target trn2 --context 32,1k --prompt 9 --plot a.svg"
+    assert main(["estimate", "config.json", *flags.split()]) == 0
+    printed = capsys.readouterr().out
+    decodes = rows_of(printed)[:-2]
+    assert [(row[0], row[3]) for row in decodes] == [
+        (chip, context) for chip in ("trn1", "trn2") for context in ("32", "1024")
+    ]
+    assert float(decodes[1][-1]) == 30 * 1024 * 2 * 2 * 64 * 2 / 2**20
+    assert "1024 tokens exceed the model's max_position_embeddings" in printed
+    texts = list(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert "trn2 x2, tp 1, batch 1, context 1024" in texts and decodes[-1][-4] in texts
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("absent.json", "absent.json"),
+        (". --target trn9", "trn9"),
+        (". --target trn1,", "empty name"),
+        (". --tp 3", "--tp is 3"),
+        (". --batch 0", "positive whole number"),
+        (". --context 4,096", "positive whole number"),
+        (". --batch 5000", "the limit is 4096"),
+        (". --context 129k", "--context is 132096"),
+        (". --prompt 9999999", "--prompt is 9999999"),
+        (". --batch 4096 --context 128k", "a layer's cache holds"),
+        (". --block-size 48", "16, 32, 64"),
+        (". --batch 1,2,3,4,5,6 --context 1,2,3,4,5,6 --tp 1,2,4", "108 rows"),
+        (". --plot a.gif", "a.gif"),
+        (". --plot absent/a.svg", "absent"),
+    ],
+)
+def test_bad_input_is_refused_in_one_line_before_any_work(capsys, flags, message):
+    try:
+        status = main(["estimate", *flags.split()])
+    except SystemExit as stop:
+        status = stop.code
+    printed = capsys.readouterr()
+    assert status and not printed.out
+    assert message in printed.err and printed.err.count("\n") == 1
+
+
+def test_a_steps_roofline_reads_the_weights_once():
+    batch = Workload(batch=2, tokens=3, prior=(5, 700), window=0)
+    each = [replace(batch, batch=1, prior=prior) for prior in batch.priors]
+    assert step_roofline(each, TRN1) == roofline(batch, TRN1)
+
+
+def test_the_attention_stages_roofline_has_no_projections():
+    bound = attention_roofline(Workload(tokens=2, prior=10, window=0), TRN1)
+    assert bound.flops == 4 * 64 * 4 * (11 + 12)
+    assert bound.hbm_bytes == 2 * 64 * (2 * (4 + 2 + 2 + 4) + 10 * (2 + 2))
