@@ -19,6 +19,15 @@ class Projection(nl.NKIObject):
 
 
 @dataclass(frozen=True)
+class AttentionCall(nl.NKIObject):
+    """What attention needs beside Q, K and V, whether it is fused with the projections or not."""
+
+    shape: Geometry
+    variant: Variant
+    cache: PagedCache
+
+
+@dataclass(frozen=True)
 class FusedLayer(nl.NKIObject):
     shape: Geometry
     variant: Variant

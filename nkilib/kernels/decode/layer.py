@@ -9,8 +9,8 @@ import nki.language as nl
 
 from nkilib.kernels.decode.attend import query_major_schedule
 from nkilib.kernels.decode.attend_long import key_major_schedule
-from nkilib.kernels.decode.plan import plan_decode
-from nkilib.kernels.decode.qkv import plan_qkv
+from nkilib.kernels.decode.plan import AttentionSchedule, DecodePlan, plan_decode
+from nkilib.kernels.decode.qkv import DecodeQKV, plan_qkv
 from nkilib.kernels.decode.write import find_slots, write_new_tokens
 from nkilib.kernels.layer import FusedLayer
 from nkilib.kernels.matmul.streaming import resident_input_steps
@@ -26,7 +26,7 @@ from nkilib.kernels.tile.types import Tensor
 _EXCHANGE_ELEMENTS = 4096  # per partition, at once
 
 
-def _exchange_attention(cache: PagedCache, attention: Tensor, is_split: bool) -> None:
+def exchange_attention(cache: PagedCache, attention: Tensor, is_split: bool) -> None:
     """Each core projects all tokens onto its own columns, and so needs the other's attention.
 
     That depends on every gather, so the exchange also permits the cache writes.
@@ -42,6 +42,12 @@ def _exchange_attention(cache: PagedCache, attention: Tensor, is_split: bool) ->
         permit_after(cache, received)
 
 
+def attention_schedule(qkv: DecodeQKV, plan: DecodePlan, output: Tensor) -> AttentionSchedule:
+    if plan.stacked_tiles > 0:
+        return key_major_schedule(qkv, plan, output)
+    return query_major_schedule(qkv, plan, output)
+
+
 def decode_layer(layer: FusedLayer, output: Tensor) -> None:
     """Write HBM `output` [tokens of all sequences, hidden size], and the caches."""
     shape = layer.shape
@@ -52,10 +58,7 @@ def decode_layer(layer: FusedLayer, output: Tensor) -> None:
     # [128 (feature), tiles, all tokens]; 0 where the other core attends.
     features = ceil_div(shape.q_heads * shape.d_head, TILE)
     attention = sbuf((TILE, features, shape.batch * shape.tokens), nl.bfloat16)
-    if plan.stacked_tiles > 0:
-        schedule = key_major_schedule(qkv, plan, attention)
-    else:
-        schedule = query_major_schedule(qkv, plan, attention)
+    schedule = attention_schedule(qkv, plan, attention)
     output_steps = resident_input_steps(
         output, attention, layer.out.weight, layer.out.bias, own_range(shape.hidden)
     )
@@ -77,7 +80,7 @@ def decode_layer(layer: FusedLayer, output: Tensor) -> None:
     run(schedule.attend)
     slots = find_slots(shape, cache, plan.written)
     if core_count() > 1:
-        _exchange_attention(cache, attention, plan.is_split)
+        exchange_attention(cache, attention, plan.is_split)
     half = len(output_projection.work) // 2
     run(output_projection.work[:half])
     write_new_tokens(qkv, slots)

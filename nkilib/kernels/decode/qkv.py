@@ -12,7 +12,7 @@ import nki.language as nl
 
 from nkilib.kernels.hooks.input import load_input
 from nkilib.kernels.hooks.qk import ProjectedQK, transform_qk
-from nkilib.kernels.layer import FusedLayer
+from nkilib.kernels.layer import AttentionCall, FusedLayer
 from nkilib.kernels.matmul.products import Term, accumulate
 from nkilib.kernels.matmul.rope import RopeTables, transpose_tables
 from nkilib.kernels.matmul.weights import SLICES_PER_LOAD, weight_piece
@@ -31,8 +31,17 @@ _PANEL_ELEMENTS = 2048  # per partition, which bounds the fp32 sums of many toke
 class DecodeQKV(nl.NKIObject):
     """Heads are numbered through Q, then K, then V, and lie as the `HeadLayout` says."""
 
-    layer: FusedLayer
+    layer: AttentionCall
     heads: Tensor  # SBUF [128 (feature), tiles, this core's tokens] bf16
+    tokens: Span  # this core's
+
+
+@dataclass
+class DecodeProjection(nl.NKIObject):
+    """What fills a `DecodeQKV` from the hidden states."""
+
+    layer: FusedLayer
+    heads: Tensor  # as in `DecodeQKV`
     tokens: Span  # this core's: it projects all, but goes on with these alone
     inputs: Tensor  # SBUF [128 (input feature), slices, all tokens]: this core's features
     is_split: bool
@@ -44,7 +53,7 @@ class DecodeQKV(nl.NKIObject):
 class QKVPanel(nl.NKIObject):
     """Some tiles of features while they are summed."""
 
-    qkv: DecodeQKV
+    qkv: DecodeProjection
     first_tile: int
     sums: Tensor  # SBUF [128, or fewer for a last odd head; tiles, tokens] fp32
     pieces: list[list[Term]]  # per DMA of weights, per slice: all the panel's columns, and inputs
@@ -71,7 +80,7 @@ def _add_piece(panel: QKVPanel, piece: int) -> None:
             nisa.tensor_tensor(dst=sums, data1=bank, data2=sums, op=nl.add)
 
 
-def _transpose_tables(qkv: DecodeQKV) -> None:
+def _transpose_tables(qkv: DecodeProjection) -> None:
     start = 0
     for tables in qkv.token_major_tables:
         transpose_tables(qkv.tables[:, :, start : start + tables.shape[0]], tables)
@@ -115,7 +124,7 @@ def _finish_panel(panel: QKVPanel) -> None:
         scalar_copy(result[start:, hooked - 1, :], sums[start:, hooked - 1, :])
 
 
-def _panel_steps(qkv: DecodeQKV, rows: Span, columns: Span) -> list[PipelineStep]:
+def _panel_steps(qkv: DecodeProjection, rows: Span, columns: Span) -> list[PipelineStep]:
     projection = qkv.layer.qkv
     tokens = qkv.inputs.shape[2]
     width = min(TILE, columns[1] - columns[0])
@@ -154,7 +163,7 @@ def plan_qkv(layer: FusedLayer, own_tokens: Span) -> tuple[DecodeQKV, list[Pipel
     columns = layer.qkv.weight.shape[1]
     is_split = core_count() > 1 and shape.hidden >= 2 * TILE
     rows = own_range(shape.hidden, TILE) if is_split else (0, shape.hidden)
-    qkv = DecodeQKV(
+    qkv = DecodeProjection(
         layer=layer,
         heads=sbuf((TILE, ceil_div(columns, TILE), tokens), nl.bfloat16)[
             :, :, own_tokens[0] : own_tokens[1]
@@ -190,7 +199,8 @@ def plan_qkv(layer: FusedLayer, own_tokens: Span) -> tuple[DecodeQKV, list[Pipel
     first = steps[0]
     first.loads = first.loads[:1] + inputs.loads + first.loads[1:] + table_loads
     first.work = inputs.work + first.work
-    return qkv, steps
+    call = AttentionCall(shape, layer.variant, layer.cache)
+    return DecodeQKV(call, qkv.heads, own_tokens), steps
 
 
 def stacked_heads(qkv: DecodeQKV, first: int, count: int) -> Tensor:
