@@ -94,6 +94,26 @@ def test_a_bad_draft_token_spares_the_ones_before_it(launcher, changes):
     _check_others_unharmed(run, workload, "hidden_states", np.nan, step=1)
 
 
+@pytest.mark.parametrize(
+    ("name", "step", "changes"),
+    [("hidden_states", 1, {"tokens": 3}), ("v_cache", 0, {}), ("sin_cache", 0, STACKED)],
+)
+@expects_nan
+def test_one_bad_sequence_leaves_the_stages_decode_as_it_was(launcher, name, step, changes):
+    def run(**arguments):
+        """With the attention itself in place of the output, since a user may read that."""
+        results = []
+
+        def launch(kernel, **given):
+            results.append(launcher(kernel, **given))
+            return results[-1]
+
+        _, *caches = run_stages(launch, **arguments)
+        return results[1], *caches
+
+    _check_others_unharmed(run, replace(EIGHT, **changes), name, np.nan, step)
+
+
 @pytest.mark.parametrize(("window", "fused"), [(128, True), (0, True), (128, False)])
 @expects_nan
 def test_one_bad_sequence_leaves_a_prefill_batch_as_it_was(launcher, window, fused):
@@ -113,6 +133,7 @@ def test_one_bad_sequence_leaves_a_prefill_batch_as_it_was(launcher, window, fus
         (verify_cte, [128, 129, 258], 300, -3e38, {"window": 50, "cache_dtype": "e4m3"}),
         (verify_cte, [130], 256, 1e25, {"window": 200, "d_head": 128}),
         (verify_stages, [100, 141], 200, np.nan, {"cache_dtype": "e4m3"}),
+        (verify_stages, [1, 4, 2, 0, 3], 4, np.nan, {"cache_dtype": "e4m3"}),
         (verify_tkg, [1, 4, 2, 0, 3], 4, np.nan, {"cache_dtype": "e4m3"}),
     ],
 )

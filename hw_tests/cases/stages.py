@@ -30,6 +30,20 @@ def test_the_chained_stages_match_the_reference_and_the_fused_kernel(launcher, w
     assert worst_token_error(chained[0], fused[0]) <= OUTPUT_LIMIT / 2
 
 
+@each_workload(
+    {"batch": 5, "prior": (0, 255, 64, 31, 700), "idle_rows": (3,), "cache_dtype": "e4m3"},
+    {"batch": 40, "tokens": 7, "q_heads": 9, "kv_heads": 3, "window": 50, "cache_dtype": "e5m2"},
+    {"batch": 3, "tokens": 2, "window": 0, "prior": (5, 900, 411), "d_head": 128},
+    {"window": 0, "prior": 9000, "sink": False},  # split-KV on two cores
+    {"batch": 2, "q_heads": 36, "kv_heads": 9},  # more features than one load or store takes
+    tokens=1,
+    prior=131,
+    block_size=32,
+)
+def test_the_chained_stages_decode(launcher, workload):
+    verify_stages(launcher, build_arguments(workload))
+
+
 @pytest.mark.parametrize("cache_dtype", ["bf16", "e4m3"])
 def test_the_chained_stages_take_a_recycled_table(launcher, cache_dtype):
     workload = Workload(tokens=300, prior=133, block_size=32, cache_dtype=cache_dtype)

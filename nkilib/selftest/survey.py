@@ -60,7 +60,7 @@ _DECODES = [
     replace(_STEP, batch=2, tokens=8, window=0, prior=9000, cache_dtype="e5m2"),
     replace(_STEP, window=0, prior=9000, block_size=16, cache_dtype="e4m3"),
 ]
-_STAGED = [Workload(tokens=640, q_heads=2, kv_heads=1), *_PREFILLS[1:3]]
+_STAGED = [Workload(tokens=640, q_heads=2, kv_heads=1), *_PREFILLS[1:3], *_DECODES[:4]]
 _PADDED = [*_PREFILLS[:3], _PREFILLS[4], _DECODES[2], _DECODES[-2]]  # given seq_lens too
 
 _FLOATS = (ml_dtypes.bfloat16, np.float16, np.float32)

@@ -3,6 +3,8 @@
 import nki
 import nki.language as nl
 
+from nkilib.kernels.decode.stages import attends_as_decode, decode_attention
+from nkilib.kernels.layer import AttentionCall
 from nkilib.kernels.paged.cache import open_cache_for
 from nkilib.kernels.paged.layout import CacheArguments
 from nkilib.kernels.prefill.pipeline import run_pass
@@ -46,10 +48,14 @@ def paged_attention(
     variant = Variant(scale, sliding_window, sink, None, None, softmax)
     heads = (q_heads, kv_heads, d_head)
     shape = check_variant(variant, (batch, tokens, 0), heads, cache.capacity, seq_lens != None)
+    output = nl.ndarray((batch, tokens, q_heads * d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
+    if attends_as_decode(shape):
+        call = AttentionCall(shape, variant, cache)
+        decode_attention(call, [q, k, v], output.flatten_dims(0, 1))
+        return output
+
     check_instruction_limit(shape)
     plan = plan_prefill(shape, core_index(), core_count(), False)
-
-    output = nl.ndarray((batch, tokens, q_heads * d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
     for part in plan.passes:
         source = QKVSource(shape, variant, part.heads, [q, k, v])
         run_pass(PassState(source, cache, None, output, plan.chunk_tiles), reading_only(part))

@@ -3,11 +3,13 @@
 import nki
 import nki.language as nl
 
+from nkilib.kernels.decode.stages import decode_write, writes_as_decode
 from nkilib.kernels.paged.block_table import SequenceTable
 from nkilib.kernels.paged.cache import load_priors, load_scales, open_cache_for, prior_of
 from nkilib.kernels.paged.layout import CacheArguments
 from nkilib.kernels.paged.scatter import SequenceWriter, write_from_hbm
 from nkilib.kernels.prefill.plan import token_spans
+from nkilib.kernels.spec.geometry import geometry
 from nkilib.kernels.spec.heads import HeadRange
 from nkilib.kernels.tile.hardware import core_count, core_index
 
@@ -32,9 +34,14 @@ def write_kv_cache(
     """
     given = CacheArguments(k_cache, v_cache, block_tables, prior_tokens, k_scale, v_scale, seq_lens)
     cache = open_cache_for(given, k, v)
-    batch, tokens, kv_heads, _ = k.shape
+    batch, tokens, kv_heads, d_head = k.shape
     load_priors(cache)
     load_scales(cache)
+    if writes_as_decode(batch, tokens):
+        shape = geometry((batch, tokens, 0), (0, kv_heads, d_head), 0, cache.capacity)
+        decode_write(shape, cache, k, v)
+        return k_cache, v_cache
+
     for span in token_spans(batch, tokens, core_index(), core_count()):
         table = SequenceTable(cache, span.sequence, prior_of(cache, span.sequence), tokens)
         for first in range(0, kv_heads, _HEADS_AT_ONCE):

@@ -16,7 +16,7 @@ from nkilib.kernels.tile.indices import floor_divide, indexed_rows, remainder
 from nkilib.kernels.tile.transpose import tensor_transpose
 from nkilib.kernels.tile.types import Span, Tensor
 
-_FEATURES_PER_WRITE = 512  # bounds SBUF whatever the head count
+FEATURES_PER_WRITE = 512  # bounds SBUF whatever the head count
 
 
 @dataclass
@@ -64,21 +64,30 @@ def _token_major(qkv: DecodeQKV, first_head: int, heads: int, tile: TokenSlots) 
     return result
 
 
+def write_heads(
+    shape: Geometry, cache: PagedCache, tile: TokenSlots, first: int, keys: Tensor, values: Tensor
+) -> None:
+    """Store a tile's KV heads from `first` on, given as SBUF [indexed_rows(tokens), heads, d]."""
+    write = CacheWrite(
+        cache=cache,
+        first_head=first,
+        keys=keys,
+        values=values,
+        slots=tile.slots,
+        column=0,
+        is_edge=True,
+        has_neighbours=shape.tokens > 1,
+    )
+    begin_write(write)
+    finish_write(write)
+
+
 def write_new_tokens(qkv: DecodeQKV, tiles: list[TokenSlots]) -> None:
     shape = qkv.layer.shape
-    step = _FEATURES_PER_WRITE // shape.d_head
+    step = FEATURES_PER_WRITE // shape.d_head
     for tile in tiles:
         for first in range(0, shape.kv_heads, step):
             count = min(step, shape.kv_heads - first)
-            write = CacheWrite(
-                cache=qkv.layer.cache,
-                first_head=first,
-                keys=_token_major(qkv, shape.q_heads + first, count, tile),
-                values=_token_major(qkv, shape.q_heads + shape.kv_heads + first, count, tile),
-                slots=tile.slots,
-                column=0,
-                is_edge=True,
-                has_neighbours=shape.tokens > 1,
-            )
-            begin_write(write)
-            finish_write(write)
+            keys = _token_major(qkv, shape.q_heads + first, count, tile)
+            values = _token_major(qkv, shape.q_heads + shape.kv_heads + first, count, tile)
+            write_heads(shape, qkv.layer.cache, tile, first, keys, values)
