@@ -13,6 +13,7 @@ from nkilib._host.window import visible_count
 from nkilib.bench import plots
 from nkilib.bench.estimate import Deployment, Estimate, estimate, kind_name, layer_counts
 from nkilib.bench.layer_step import Append
+from nkilib.cache.addressing import blocks_for
 from nkilib.errors import ConfigError
 from nkilib.integrations._model_config import ModelConfig, parse_config, read_config
 from nkilib.kernels.spec.support import (
@@ -23,7 +24,8 @@ from nkilib.kernels.spec.support import (
     MAX_POSITIONS,
     is_block_size,
 )
-from nkilib.targets import TARGET_VARIABLE, get_target
+from nkilib.sim.arguments import GEN2_HBM_TENSOR_BYTES
+from nkilib.targets import TARGET_VARIABLE, Target, get_target
 from nkilib.timing import TimingLauncher
 from nkilib.workload import CACHE_DTYPES
 
@@ -97,7 +99,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     model = parse_config(_GPT_OSS_120B) if args.config is None else read_config(args.config)
-    targets = dict.fromkeys(map(_chip_name, args.target or [None]))
+    targets = dict.fromkeys(map(_target, args.target or [None]))
     ranks = _distinct(args.tp, 4 if args.config is None else 1)
     batches = _distinct(args.batch, 1)
     contexts = _distinct(args.context, min(_DEFAULT_CONTEXT, model.max_positions))
@@ -109,10 +111,10 @@ def run(args: argparse.Namespace) -> int:
     deployments = [
         Deployment(model, n, args.cache_dtype, args.block_size, args.softmax) for n in ranks
     ]
-    for deployment in deployments:
+    for target, deployment in product(targets, deployments):
         _check_layers(deployment)
-        _check_step(deployment, "--context", max(batches), max(contexts))
-        _check_step(deployment, "--prompt", 1, max(prompts))
+        _check_step(target, deployment, "--context", max(batches), max(contexts))
+        _check_step(target, deployment, "--prompt", 1, max(prompts))
     if args.plot:
         plots.require_matplotlib("--plot")
         plots.picture_format(args.plot)
@@ -120,7 +122,7 @@ def run(args: argparse.Namespace) -> int:
 
     title = _describe(model, args)
     print(title, flush=True)
-    launchers = [TimingLauncher(name) for name in targets]
+    launchers = [TimingLauncher(target) for target in targets]
     decodes: _Steps = {(b, c): [Append(c - 1, 1)] * b for b, c in product(batches, contexts)}
     prefills: _Steps = {(n,): [Append(0, n)] for n in prompts}
     tables = {
@@ -156,10 +158,10 @@ def _distinct(given: list[int] | None, default: int) -> list[int]:
     return list(dict.fromkeys(given or [default]))
 
 
-def _chip_name(name: str | None) -> str:
+def _target(name: str | None) -> Target:
     if name == "":
         raise ConfigError("--target has an empty name; give a chip, or a list like trn1,trn2")
-    return get_target(name).name
+    return get_target(name)
 
 
 def _check_layers(deployment: Deployment) -> None:
@@ -175,7 +177,7 @@ def _check_layers(deployment: Deployment) -> None:
         )
 
 
-def _check_step(deployment: Deployment, flag: str, batch: int, tokens: int) -> None:
+def _check_step(target: Target, deployment: Deployment, flag: str, batch: int, tokens: int) -> None:
     """What the layer or the cache would refuse, before any row has taken its time."""
     if batch > _MAX_BATCH:
         raise ConfigError(f"--batch is {batch}; the limit is {_MAX_BATCH}")
@@ -183,11 +185,15 @@ def _check_step(deployment: Deployment, flag: str, batch: int, tokens: int) -> N
     if seen > MAX_CONTEXT or tokens > MAX_POSITIONS:
         most = MAX_CONTEXT if seen > MAX_CONTEXT else MAX_POSITIONS
         raise ConfigError(f"{flag} is {tokens}; for this model the kernels' limit is {most}")
-    kv_heads = deployment.layer(0).kv_heads
-    if batch * seen * kv_heads > MAX_CACHE_ROWS:
+    layer, rows = deployment.layer(0), MAX_CACHE_ROWS
+    if target.generation == 2:
+        row_bytes = layer.d_head * CACHE_DTYPES[layer.cache_dtype].itemsize
+        rows = min(rows, GEN2_HBM_TENSOR_BYTES // row_bytes)
+    needed = batch * blocks_for(seen, layer.block_size) * layer.block_size
+    if needed > (held := rows // layer.kv_heads):
         raise ConfigError(
-            f"--batch {batch} and {flag} {tokens} need {batch * seen:,} cached tokens; with --tp "
-            f"{deployment.ranks} a layer's cache holds {MAX_CACHE_ROWS // kv_heads:,}"
+            f"--batch {batch} and {flag} {tokens} need {needed:,} cached tokens; on {target.name} "
+            f"with --tp {deployment.ranks} a layer's cache holds {held:,}"
         )
 
 

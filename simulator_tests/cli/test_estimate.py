@@ -35,6 +35,7 @@ def _config(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(TARGET_VARIABLE, "trn1")
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "wide.json").write_text(json.dumps({**CONFIG, "head_dim": 128}))
 
 
 def rows_of(text):
@@ -100,6 +101,8 @@ def test_lists_give_a_row_for_each_combination_and_a_plot(capsys, tmp_path):
         (". --context 129k", "--context is 132096"),
         (". --prompt 9999999", "--prompt is 9999999"),
         (". --batch 4096 --context 128k", "a layer's cache holds"),
+        (". --tp 2 --batch 129 --context 128k --target trn2", "holds 16,777,216"),
+        ("wide.json --batch 65 --context 64k", "holds 4,194,304"),
         (". --block-size 48", "16, 32, 64"),
         (". --batch 1,2,3,4,5,6 --context 1,2,3,4,5,6 --tp 1,2,4", "108 rows"),
         (". --plot a.gif", "a.gif"),
