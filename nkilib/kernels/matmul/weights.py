@@ -75,11 +75,12 @@ def plan_row(row: Tensor | None, columns: Span, tokens: int, loads: list[Task]) 
     return tile
 
 
-def plan_weights(weight: Tensor, bias: Tensor | None) -> Weights:
-    """Plan the load of a whole [in, out] matrix, and of its bias for a tile of tokens."""
-    depth, columns = weight.shape
-    weights = _plan_rows(weight, depth, [(0, columns)])
-    weights.bias = plan_row(bias, (0, columns), TILE, weights.loads)
+def plan_weights(weight: Tensor, bias: Tensor | None, columns: Span | None = None) -> Weights:
+    """Plan the load of an [in, out] matrix or some columns, and the bias for a tile of tokens."""
+    if columns == None:
+        columns = (0, weight.shape[1])
+    weights = _plan_rows(weight, weight.shape[0], [columns])
+    weights.bias = plan_row(bias, columns, TILE, weights.loads)
     return weights
 
 

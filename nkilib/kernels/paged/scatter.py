@@ -25,6 +25,7 @@ from nkilib.kernels.tile.elementwise import fill
 from nkilib.kernels.tile.formats import largest_code, quantize
 from nkilib.kernels.tile.hardware import TILE, sbuf
 from nkilib.kernels.tile.indices import indexed_rows
+from nkilib.kernels.tile.tasks import Task, indexed_tasks, run, task
 from nkilib.kernels.tile.types import Tensor, known
 
 
@@ -97,23 +98,34 @@ def _pack_keys(write: CacheWrite, pairs: Tensor, inverse_scale: Tensor) -> None:
         copy_rows(first, codes, _column(write, slots.follows_new))
 
 
-def finish_write(write: CacheWrite) -> None:
+def _encode(write: CacheWrite) -> None:
     cache = write.cache
-    keys = write.keys
-    values = write.values
     if write.pairs != None:
         scales = known(cache.scales)
-        keys = write.pairs
-        _pack_keys(write, keys, scales.k_inverse)
-        values = _quantized(write, values, scales.v_inverse)
+        _pack_keys(write, write.pairs, scales.k_inverse)
+        write.keys = write.pairs
+        write.values = _quantized(write, write.values, scales.v_inverse)
     slots = write.slots
     if write.column == 0:  # the later columns' tiles share `slots`
         slots.key_rows = permitted(cache, slots.key_rows)
         slots.value_rows = permitted(cache, slots.value_rows)
-    # K and V take turns, since each scatter waits for the last one into its tensor.
-    for head in range(keys.shape[1]):
-        _scatter(write, cache.keys, slots.key_rows, keys, head)
-        _scatter(write, cache.values, slots.value_rows, values, head)
+
+
+def _scatter_in_turn(write: CacheWrite, turn: int) -> None:
+    """K and V take turns, since each scatter waits for the last one into its tensor."""
+    if turn % 2 == 0:
+        _scatter(write, write.cache.keys, write.slots.key_rows, write.keys, turn // 2)
+    else:
+        _scatter(write, write.cache.values, write.slots.value_rows, write.values, turn // 2)
+
+
+def finish_tasks(write: CacheWrite) -> list[Task]:
+    """`finish_write` in parts, between which GpSimd can start other DMAs."""
+    return [task(_encode, write)] + indexed_tasks(_scatter_in_turn, write, 2 * write.keys.shape[1])
+
+
+def finish_write(write: CacheWrite) -> None:
+    run(finish_tasks(write))
 
 
 @dataclass

@@ -10,7 +10,7 @@ from nkilib.kernels.prefill.pipeline import run_pass
 from nkilib.kernels.prefill.plan import plan_prefill
 from nkilib.kernels.prefill.qkv import projected_source
 from nkilib.kernels.prefill.state import PassState
-from nkilib.kernels.tile.hardware import core_count, core_index
+from nkilib.kernels.tile.hardware import core_count, core_index, own_range
 from nkilib.kernels.tile.types import Tensor
 
 
@@ -21,7 +21,10 @@ def prefill_layer(layer: FusedLayer, output: Tensor) -> None:
     stored = output
     output_weights = None
     if plan.fuses_output:
-        output_weights = plan_weights(layer.out.weight, layer.out.bias)
+        is_halved = plan.passes[0].heads.q_count < shape.q_heads
+        columns = own_range(shape.hidden) if is_halved else (0, shape.hidden)
+        output_weights = plan_weights(layer.out.weight, layer.out.bias, columns)
+        stored = output[:, :, columns[0] : columns[1]]
     else:
         size = (shape.batch, shape.tokens, shape.q_heads * shape.d_head)
         memory = nl.shared_hbm if core_count() > 1 else nl.private_hbm  # rule R17

@@ -22,7 +22,7 @@ from nkilib.kernels.paged.cache import length_of, load_priors, load_scales, prio
 from nkilib.kernels.paged.gather_prior import SHORTEST_RUN
 from nkilib.kernels.paged.gather_tokens import PriorReader
 from nkilib.kernels.paged.ordering import wait_for_other_core
-from nkilib.kernels.paged.scatter import SequenceWriter, finish_write
+from nkilib.kernels.paged.scatter import SequenceWriter, finish_tasks
 from nkilib.kernels.paged.scratch import repeated_keys
 from nkilib.kernels.prefill.narrow import make_chunks, narrow_tasks, take_prior_tile
 from nkilib.kernels.prefill.plan import HeadPass
@@ -38,13 +38,14 @@ from nkilib.kernels.prefill.state import PassState, SpanState, TileState
 from nkilib.kernels.prefill.wide import add_to_scratch, begin_scratch, wide_tasks
 from nkilib.kernels.softmax.masks import WindowMasks
 from nkilib.kernels.softmax.online import SoftmaxPipeline
+from nkilib.kernels.softmax.query_group import QueryTile
 from nkilib.kernels.softmax.scores import negated_sinks
-from nkilib.kernels.softmax.two_pass import QueryTile, plan_two_passes
+from nkilib.kernels.softmax.two_pass import plan_two_passes
 from nkilib.kernels.spec.window import first_key_tile, is_narrow, prior_reach, sees_whole_prior
-from nkilib.kernels.tile.copies import dma_task, load_broadcast, scalar_copy
+from nkilib.kernels.tile.copies import as_bulk, dma_task, exchange_task, load_broadcast, scalar_copy
 from nkilib.kernels.tile.elementwise import iota, scalar_op
 from nkilib.kernels.tile.finite import mask_rows
-from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, sbuf
+from nkilib.kernels.tile.hardware import BANK, TILE, core_index, is_gen2, sbuf
 from nkilib.kernels.tile.tasks import Task, between, interleave, pause, run, task, total_weight
 from nkilib.kernels.tile.transpose import feature_stack, transpose_tasks
 from nkilib.kernels.tile.types import known
@@ -152,12 +153,6 @@ def _begin_write(tile: TileState) -> None:
         span.writer.follow(tile.keys)
 
 
-def _finish_write(tile: TileState) -> None:
-    if tile.write != None:
-        finish_write(tile.write)
-        tile.write = None
-
-
 def _transposing_tasks(state: PassState, tile: TileState) -> list[Task]:
     """Make a projected tile ready for attention."""
     source = state.source
@@ -193,15 +188,23 @@ def _output_tasks(state: PassState, tile: TileState) -> tuple[list[Task], list[T
     if weights == None:
         first = state.source.heads.first_q * queries.shape.d_head
         return [dma_task(rows[:, first : first + attention.shape[1]], attention)], []
-    stack = feature_stack(attention.shape[1])[:, :, :count]
+    stack = feature_stack(queries.shape.q_heads * queries.shape.d_head)
+    if state.source.heads.q_count == queries.shape.q_heads:
+        before = transpose_tasks(stack[:, :, :count], attention, not is_gen2())
+    else:  # the other core has the other heads, and the other columns of the weights
+        halves = stack.reshape_dim(1, (2, stack.shape[1] // 2))
+        own = halves[:, core_index(), :, :]
+        before = transpose_tasks(own, queries.output.flatten_dims(1, 2), True)
+        before.append(exchange_task(halves[:, 1 - core_index(), :, :], own))
+    stack = stack[:, :, :count]
     tasks = []
     for start in range(0, rows.shape[1], _COLUMNS_PER_STORE):
         stop = min(rows.shape[1], start + _COLUMNS_PER_STORE)
         result = sbuf((count, stop - start), rows.dtype)
         products = resident_products(result, stack, weights, start, evict_with_bias, weights.bias)
         tasks.extend(bank_by_bank(products))
-        tasks.append(dma_task(rows[:, start:stop], result))
-    return transpose_tasks(stack, attention, not is_gen2()), tasks
+        tasks.extend(as_bulk([dma_task(rows[:, start:stop], result)]))
+    return before, tasks
 
 
 def _at(tiles: list[TileState], index: int) -> TileState | None:
@@ -218,16 +221,18 @@ def _other_tasks(state: PassState, tiles: list[TileState], now: int) -> list[Tas
     loads: list[Task] = []
     early: list[Task] = []  # short tasks, dealt among the QKV matmuls
     late: list[Task] = []  # and among those of the output projection
+    scatters: list[Task] = []  # one by one, or they would hold up the transposes on GpSimd
     qkv: list[Task] = []
     output: list[Task] = []
     if loading != None:
         step = load_step(loading.qkv)
-        loads = step.loads + [task(_load_table, loading)]
+        loads = as_bulk(step.loads) + [task(_load_table, loading)]
         late = step.work
     if transposing != None:
         early = _transposing_tasks(state, transposing)
-    if writing != None:
-        late = [task(_finish_write, writing)] + late
+    if writing != None and writing.write != None:
+        scatters = finish_tasks(writing.write)
+        writing.write = None
     if projecting != None:
         matmuls, owed = project_tasks(projecting.qkv)
         qkv = [task(_request_prior, projecting)] + matmuls
@@ -235,7 +240,7 @@ def _other_tasks(state: PassState, tiles: list[TileState], now: int) -> list[Tas
     if leaving != None and leaving.has_queries:
         before, output = _output_tasks(state, leaving)
         early = early + before if is_gen2() else before + early
-    return loads + interleave(qkv, early) + interleave(output, late)
+    return loads + interleave(interleave(qkv, early) + interleave(output, late), scatters)
 
 
 def _run_prologue(state: PassState, tiles: list[TileState]) -> list[Task]:
@@ -247,6 +252,7 @@ def _run_prologue(state: PassState, tiles: list[TileState]) -> list[Task]:
     for tile in tiles:
         projections.append(tile.qkv)
     prologue = plan_prologue(state.source, projections)
+    prologue.loads = as_bulk(prologue.loads)
     last_loads = len(prologue.loads) - len(prologue.loads) // 4
     run(prologue.loads[:1])
     for tile in tiles:
@@ -280,5 +286,5 @@ def run_pass(state: PassState, plan: HeadPass) -> None:
             attention.append(pause(total_weight(attention)))  # the last tile's projection waits
         tasks = interleave(_other_tasks(state, tiles, now), attention)
         if now == 0 and state.output_weights != None:
-            tasks = interleave(tasks, state.output_weights.loads)
+            tasks = interleave(tasks, as_bulk(state.output_weights.loads))
         run(tasks)

@@ -7,11 +7,13 @@ import nki.language as nl
 from nkilib.kernels.matmul.weights import resident_bytes
 from nkilib.kernels.spec.geometry import Geometry, all_heads, group_size
 from nkilib.kernels.spec.heads import HeadRange
-from nkilib.kernels.spec.window import first_key_tile, is_narrow, key_tiles
+from nkilib.kernels.spec.support import HIDDEN_MULTIPLE
+from nkilib.kernels.spec.window import first_key_tile, is_narrow, key_tiles, sees_whole_prior
 from nkilib.kernels.tile.hardware import BANK, MAX_INSTRUCTIONS, TILE, sbuf_budget
-from nkilib.kernels.tile.integers import ceil_div, share
+from nkilib.kernels.tile.integers import ceil_div, round_up, share
 
 _SMALL_TILES_BYTES = 6144  # slots, masks, statistics, and RoPE's tables and products
+_RUNS_BYTES = 12288  # the next sequence's prior, on its way to the KV scratch
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,20 @@ def sbuf_bytes(shape: Geometry, heads: HeadRange, chunk: int, fuses_output: bool
         # and two more tiles the size of Q, since a tile's last heads end in the next round.
         attention = 4 * 2 * TILE * 16 + 2 * q_bytes
     else:
-        # Four heads' probabilities, two chunks of keys for each softmax pass and two of values.
-        attention = chunk * (BANK * 2 + 4 * TILE * 2 + 2 * (shape.d_head + 1) * 2)
+        # Two chunks each: of four heads' probabilities, of keys for each pass, and of values.
+        attention = chunk * (2 * BANK * 2 + 4 * TILE * 2 + 2 * (shape.d_head + 1) * 2)
+        if shape.batch > 1 and sees_whole_prior(shape):
+            attention += _RUNS_BYTES
         # Queries with their row max, for a tile and one more KV head; and that head's P V.
         group = heads.q_count // heads.kv_count
         attention += 3 * BANK * 2 + (heads.q_count + group) * TILE * 2
         attention += group * (shape.d_head + 1) * 4
     if fuses_output:
-        attention += resident_bytes(shape.q_heads * shape.d_head, shape.hidden) + 2 * BANK * 2
+        columns = shape.hidden
+        if heads.q_count < shape.q_heads:  # half of them, and the other core's attention
+            columns = round_up(shape.hidden, 2 * HIDDEN_MULTIPLE) // 2
+            attention += 2 * q_bytes
+        attention += resident_bytes(shape.q_heads * shape.d_head, columns) + 2 * BANK * 2
     # While a pass opens, trn1 holds a third tile of inputs and none of the rest.
     return total + max(attention, inputs)
 
@@ -147,6 +155,17 @@ def _head_passes(shape: Geometry, chunk: int, core: int, cores: int) -> list[Hea
     return passes
 
 
+def _fused_halves(shape: Geometry, core: int) -> PrefillPlan | None:
+    """Two cores take half the heads each, exchange attention, and project half the columns."""
+    is_even = shape.kv_heads % 2 == 0 or (shape.kv_heads == 1 and shape.q_heads % 2 == 0)
+    half = HeadRange(0, shape.q_heads // 2, 0, ceil_div(shape.kv_heads, 2))
+    if is_even and half.q_count * shape.d_head % TILE == 0 and shape.hidden > HIDDEN_MULTIPLE:
+        for chunk in _chunk_choices(shape):
+            if _fits(shape, half, chunk, True):
+                return PrefillPlan(_head_passes(shape, chunk, core, 2), chunk, True)
+    return None
+
+
 def plan_prefill(shape: Geometry, core: int, cores: int, has_output: bool) -> PrefillPlan:
     """Plan one core's work.
 
@@ -166,6 +185,9 @@ def plan_prefill(shape: Geometry, core: int, cores: int, has_output: bool) -> Pr
                 chunk,
                 True,
             )
+    halves = _fused_halves(shape, core) if has_output and cores == 2 else None
+    if halves != None:
+        return halves
     for chunk in _chunk_choices(shape):
         if _fits(shape, HeadRange(0, group_size(shape), 0, 1), chunk, False):
             return PrefillPlan(_head_passes(shape, chunk, core, cores), chunk, False)

@@ -13,8 +13,9 @@ from nkilib.kernels.paged.slots import SlotMapping
 from nkilib.kernels.prefill.plan import TileSpan
 from nkilib.kernels.prefill.qkv import QKVSource, QKVTile
 from nkilib.kernels.softmax.masks import WindowMasks
+from nkilib.kernels.softmax.query_group import QueryTile
 from nkilib.kernels.softmax.state import KVChunk
-from nkilib.kernels.softmax.two_pass import QueryTile, TwoPasses
+from nkilib.kernels.softmax.two_pass import TwoPasses
 from nkilib.kernels.tile.types import Tensor
 
 
@@ -25,7 +26,7 @@ class PassState(nl.NKIObject):
     source: QKVSource
     cache: PagedCache
     output_weights: Weights | None  # None to store the attention itself
-    output: Tensor  # HBM [batch, tokens, hidden size or query heads * d]
+    output: Tensor  # HBM [batch, tokens, columns of those weights or query heads * d]
     chunk_tiles: int  # of a wide window's keys in SBUF at once
 
 

@@ -2,7 +2,7 @@
 
 from nkilib.kernels.paged.scratch import new_scratch, store_new_tile, store_prior
 from nkilib.kernels.prefill.state import TileState
-from nkilib.kernels.softmax.two_pass import LATENCY
+from nkilib.kernels.softmax.row_max import LATENCY
 from nkilib.kernels.spec.window import first_key_tile
 from nkilib.kernels.tile.tasks import Task, interleave, pause
 from nkilib.kernels.tile.types import known

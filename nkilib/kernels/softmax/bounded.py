@@ -1,7 +1,8 @@
 """The bounded softmax: a row is shifted by an estimate of its row max, so keys are swept once.
 
-The estimate is the largest logit among the sink and two tiles of keys, the oldest and the query's
-own. So it is never above the row max. While it is at most `BOUNDED_MARGIN` below, in powers of two:
+The estimate is the largest logit among the sink, the query's own tile of keys and, in full
+attention, a few of the first keys. So it is never above the row max. While it is at most
+`BOUNDED_MARGIN` below, in powers of two:
 
     the largest probability   -32 to 84    it is shifted down by `_HEADROOM`
     the row sum               -32 to 101   over at most 2^17 keys

@@ -43,11 +43,15 @@ def load_broadcast(source: Tensor, start: int, count: int) -> Tensor:
     return tile
 
 
+def _exchange(dst: Tensor, src: Tensor) -> None:
+    other = 1 - core_index()
+    nisa.sendrecv(src=src, dst=dst, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+
+
 def from_other_core(tile: Tensor) -> Tensor:
     """Send a tile to the other core, and return the like tile that it sends."""
-    other = 1 - core_index()
     received = sbuf(tile.shape, tile.dtype)
-    nisa.sendrecv(src=tile, dst=received, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+    _exchange(received, tile)
     return received
 
 
@@ -73,11 +77,24 @@ def dma_task(dst: Tensor, src: Tensor) -> Task:
     return task(_dma, TileCopy(dst, src))
 
 
+def _exchange_pair(tiles: tuple[Tensor, Tensor]) -> None:
+    _exchange(tiles[0], tiles[1])
+
+
+def exchange_task(dst: Tensor, src: Tensor) -> Task:
+    """Send `src` to the other core's `dst`, and receive its `src`."""
+    return task(_exchange_pair, (dst, src))
+
+
 def as_bulk(copies: list[Task]) -> list[Task]:
-    """Keep `dma_task`s off GpSimd's queue, where gathers would have to wait for all of them."""
+    """Keep `dma_task`s off GpSimd's queue, where gathers would have to wait for all of them.
+
+    Other tasks stay as they are.
+    """
     tasks = []
     for copy in copies:
-        tasks.append(Task(_bulk_dma, copy.argument, None, copy.weight))
+        is_copy = isinstance(copy.argument, TileCopy)
+        tasks.append(Task(_bulk_dma, copy.argument, None, copy.weight) if is_copy else copy)
     return tasks
 
 
