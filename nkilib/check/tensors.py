@@ -40,9 +40,8 @@ class Tensors:
                 on_values = isinstance(op, _ORDERINGS) or _is_number(left) or _is_number(right)
                 if on_values and (self.is_tensor(scope, left) or self.is_tensor(scope, right)):
                     yield "P8", "Python comparison of a tensor; use a nki.isa instruction"
-            case ast.If(test=test) | ast.IfExp(test=test) | ast.While(test=test):
-                if any(self.is_tensor(scope, term) for term in _truth_terms(test)):
-                    yield "P8", "a tensor as a condition; to test for an absent one, write != None"
+            case _ if any(self.is_tensor(scope, term) for term in _tested(node)):
+                yield "P8", "a tensor as a condition; to test for an absent one, write != None"
 
     def is_tensor(self, scope: Scope, node: ast.AST, assumed: _Assumed = ()) -> bool:
         def holds(inner: ast.AST) -> bool:
@@ -148,15 +147,23 @@ def _is_view_of(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Name) and node.id == name
 
 
-def _truth_terms(test: ast.expr) -> Iterator[ast.expr]:
-    match test:
-        case ast.BoolOp(values=values):
-            for value in values:
-                yield from _truth_terms(value)
-        case ast.UnaryOp(op=ast.Not(), operand=operand):
-            yield from _truth_terms(operand)
+def _tested(node: ast.AST) -> list[ast.expr]:
+    """The values whose truth this node asks for."""
+    match node:
+        case ast.If() | ast.IfExp() | ast.While() | ast.Assert():
+            terms = [node.test]
+        case ast.UnaryOp(op=ast.Not()):
+            terms = [node.operand]
+        case ast.BoolOp():
+            terms = node.values[:-1]
         case _:
-            yield test
+            return []
+    return [_last_term(term) for term in terms]
+
+
+def _last_term(node: ast.expr) -> ast.expr:
+    """`a or b` tests a itself, and leaves b to whatever tests the whole."""
+    return _last_term(node.values[-1]) if isinstance(node, ast.BoolOp) else node
 
 
 def _is_target(node: ast.AST) -> bool:
