@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
+from nkilib.sim import SimulationWarning
 from nkilib.sim.run import STRICT_VARIABLE
 
 
@@ -13,5 +14,5 @@ from nkilib.sim.run import STRICT_VARIABLE
 def default_mode() -> Iterator[None]:
     """Leave strict mode, and keep quiet about the patterns that it would refuse."""
     with mock.patch.dict(os.environ, {STRICT_VARIABLE: "0"}), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        warnings.simplefilter("ignore", SimulationWarning)
         yield

@@ -17,9 +17,7 @@ class Roofline:
     hbm_bytes: int
     compute_us: float
     dma_us: float
-    peak_compute_us: float = (
-        0.0  # at the data sheet's rate, which a throttled chip does not keep up
-    )
+    peak_compute_us: float = 0.0  # at the data sheet's rate
 
     @property
     def time_us(self) -> float:

@@ -1,21 +1,18 @@
 """The list of nki-library cases, and how any case is run and judged."""
 
-import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from nkilib.sim import SimulationWarning
 from nkilib.sim.kernel import jit
-from nkilib.sim.run import STRICT_VARIABLE, trace_kernel
+from nkilib.sim.run import trace_kernel
 from nkilib.targets import get_target
 from validation.conformance import decode, prefill
 from validation.conformance.case import Case, Library, wide
+from validation.default_mode import default_mode
 
 _LIBRARY_CASES: list[tuple[Any, str, dict[str, Any]]] = [
     (prefill.attention_cte, "causal", {}),
@@ -74,9 +71,7 @@ def worst_row_error(actual: np.ndarray, expected: np.ndarray) -> float:
 def run_case(case: Case) -> Outcome:
     call = case.build()
     expected = call.expected()
-    # Strict mode holds our own cautious readings, which AWS's kernels need not follow.
-    with mock.patch.dict(os.environ, {STRICT_VARIABLE: "0"}), warnings.catch_warnings():
-        warnings.simplefilter("ignore", SimulationWarning)
+    with default_mode():
         result, trace = trace_kernel(
             jit(call.kernel)[case.cores], (), call.arguments, target=get_target(case.target)
         )
