@@ -1,4 +1,4 @@
-"""Which block holds a slot's position. Rows that agree on that share one of these objects."""
+"""Which block holds a slot's position. Layers that agree on that share one of these objects."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -54,7 +54,7 @@ class Addressing(ABC):
         """
 
     def blocks_with(self, max_seqs: int, num_blocks: int) -> int:
-        """How many blocks a cache of that many slots and paged blocks gives to these rows."""
+        """How many blocks a cache of that many slots and paged blocks gives to these layers."""
         return max_seqs
 
     def enlarge(self, max_seqs: int, num_blocks: int) -> None:

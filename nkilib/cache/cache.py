@@ -19,7 +19,7 @@ from nkilib.cache.errors import (
 )
 from nkilib.cache.manager import Manager
 from nkilib.cache.pool import BlockUsage
-from nkilib.cache.rows import resolve_rows
+from nkilib.cache.resolve import resolve_layers
 from nkilib.cache.sequence import Sequence, as_token_ids, root_key
 from nkilib.cache.spec import KVCacheConfig, KVLayerSpec
 from nkilib.cache.step import Step
@@ -30,14 +30,14 @@ class KVCache:
     """The K, V and states of up to `max_seqs` sequences, for every layer. Not thread-safe."""
 
     def __init__(self, config: KVCacheConfig, specs: abc.Sequence[KVLayerSpec]) -> None:
-        self._storage = CacheStorage(config, resolve_rows(config, specs))
+        self._storage = CacheStorage(config, resolve_layers(config, specs))
         self.specs = tuple(specs)
         self._manager = Manager(self._storage)
         self._slots = self._manager.slots
 
     @classmethod
     def make(cls, config: KVCacheConfig, specs: abc.Sequence[KVLayerSpec]) -> "KVCache":
-        """Check `specs`, one per layer, and allocate their rows."""
+        """Check `specs`, one per layer, and allocate their tensors."""
         return cls(config, specs)
 
     @property
@@ -90,7 +90,7 @@ class KVCache:
             config = replace(config, max_seqs=whole_number("max_seqs", max_seqs, config.max_seqs))
         if num_blocks is not None:
             if not (pages and config.paged):
-                raise SpecError("num_blocks", "is given, but no paged row has full attention")
+                raise SpecError("num_blocks", "is given, but no paged layer has full attention")
             blocks = whole_number("num_blocks", num_blocks, pages.num_blocks)
             config = replace(config, paged=replace(config.paged, num_blocks=blocks))
         self._manager.grow(config)
@@ -130,14 +130,14 @@ class KVCache:
     def checkpoints(self, slot: int) -> list[int]:
         """The lengths, still ahead in its prompt, at which a slot's snapshots are to be taken.
 
-        A state row can be saved only where a step ends, so end its steps at these.
+        A state layer can be saved only where a step ends, so end its steps at these.
         """
         self._manager.recover()
         sequence = self._slots.admitted(slot)
         return [length for length in sequence.pending if length > sequence.length]
 
     def rewind(self, slot: int, count: int) -> None:
-        """Drop a slot's last `count` tokens, and whatever `update` gave to only some rows."""
+        """Drop a slot's last `count` tokens, and whatever `update` gave to only some layers."""
         self._manager.recover()
         sequence = self._slots.require_idle(self._slots.usable(slot))
         length = sequence.length - whole_number("count", count, 0)
@@ -160,17 +160,17 @@ class KVCache:
         self._manager.rewind(sequence, length)
 
     def update(self, layer: int, slot: int, k: Any, v: Any) -> None:
-        """Append K and V [tokens, kv_heads, dim] to one row, without a kernel.
+        """Append K and V [tokens, kv_heads, dim] to one layer, without a kernel.
 
-        The slot's length advances once every attention row has the tokens. Inside a step, this
+        The slot's length advances once every attention layer has the tokens. Inside a step, this
         writes the step's own tokens.
         """
         self._manager.recover()
-        stored = self._storage.appended_row(layer)
+        stored = self._storage.appended_layer(layer)
         sequence = self._slots.usable(slot)
         keys, values = _tokens_for(stored, layer, k, v)
-        stop, window = sequence.length_of(layer) + len(keys), stored.row.window
-        if stored.row.is_paged and 0 < window < len(keys):
+        stop, window = sequence.length_of(layer) + len(keys), stored.spec.window
+        if stored.spec.is_paged and 0 < window < len(keys):
             problem = f"is {window}, but the update has {len(keys)} tokens; split it, or use step()"
             raise WindowError("window", problem, layer)
         if not self._slots.stepping:
@@ -188,9 +188,9 @@ class KVCache:
         The default is the whole sequence, or its last `window` tokens.
         """
         self._manager.recover()
-        stored = self._storage.token_row(layer)
-        length, window, oldest = self.length(slot, layer), stored.row.window, 0
-        if stored.row.is_cross:
+        stored = self._storage.token_layer(layer)
+        length, window, oldest = self.length(slot, layer), stored.spec.window, 0
+        if stored.spec.is_cross:
             if not length:
                 raise SlotError("slot", f"{slot} has no encoder K and V; fill() it first", layer)
         else:
@@ -213,10 +213,10 @@ class KVCache:
         return stored.k.read(int(slot), start, stop), stored.v.read(int(slot), start, stop)
 
     def fill(self, layer: int, slot: int, k: Any, v: Any) -> None:
-        """Write an encoder's K and V [tokens, kv_heads, dim] to a cross-attention row, once."""
+        """Write an encoder's K and V [tokens, kv_heads, dim] to a cross-attention layer, once."""
         self._manager.recover()
-        stored = self._storage.token_row(layer)
-        if not stored.row.is_cross:
+        stored = self._storage.token_layer(layer)
+        if not stored.spec.is_cross:
             raise SpecError("kind", "is AttentionKV, which is appended; use update()", layer)
         slot = self._cross_slot(slot)
         keys, values = _tokens_for(stored, layer, k, v)
@@ -228,31 +228,31 @@ class KVCache:
         self._slots.filled.setdefault(slot, {})[layer] = len(keys)
 
     def clear(self, slot: int) -> None:
-        """Forget a slot's encoder K and V in every cross-attention row."""
+        """Forget a slot's encoder K and V in every cross-attention layer."""
         self._manager.recover()
         if not self._storage.has_cross:
-            raise SpecError("kind", "is CrossAttentionKV in no row; free a slot with retire()")
+            raise SpecError("kind", "is CrossAttentionKV in no layer; free a slot with retire()")
         self._slots.filled.pop(self._cross_slot(slot), None)
 
     def length(self, slot: int, layer: int | None = None) -> int:
-        """The tokens that a slot has taken, in all rows or in one. An open step does not count."""
+        """The tokens that a slot has, in all layers or in one. An open step does not count."""
         self._manager.recover()
         if layer is None:
             self._require_sequences("length without a layer")
             return self._slots.admitted(slot).length
         stored = self._storage.tokens.get(self._storage.layer_index(layer))
-        if stored and stored.row.is_cross:
+        if stored and stored.spec.is_cross:
             return self._slots.filled.get(self._cross_slot(slot), {}).get(layer, 0)
         return self._slots.admitted(slot).length_of(layer)
 
     def planes(self, layer: int) -> tuple[Any, Any]:
-        """A row's K and V tensors themselves, laid out as `LAYOUT_VERSION` says."""
+        """A layer's K and V tensors themselves, laid out as `LAYOUT_VERSION` says."""
         self._manager.recover()
-        stored = self._storage.token_row(layer)
+        stored = self._storage.token_layer(layer)
         return stored.k.tensor, stored.v.tensor
 
     def state(self, layer: int) -> StateView:
-        """A state row's slabs themselves. Inside a step, this is `step[layer]`."""
+        """A state layer's slabs themselves. Inside a step, this is `step[layer]`."""
         self._manager.recover()
         if self._storage.layer_index(layer) not in self._storage.states:
             raise SpecError("kind", "holds K and V, not a state; use read() or planes()", layer)
@@ -278,7 +278,7 @@ class KVCache:
             raise SpecError("kind", problem, 0)
 
     def _cross_slot(self, slot: Any) -> int:
-        """A cache of cross-attention rows alone borrows the slot numbers of its decoder's."""
+        """A cache of cross-attention layers alone borrows the slot numbers of its decoder's."""
         if not self._storage.is_cross_only:
             return self._slots.admitted(slot).slot
         if not is_integer(slot) or not 0 <= slot < self.config.max_seqs:
@@ -287,7 +287,7 @@ class KVCache:
 
 
 def _tokens_for(stored: Stored, layer: int, k: Any, v: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Check K and V against a row's geometry, and bring them to the host."""
+    """Check K and V against a layer's geometry, and bring them to the host."""
     for name, given, plane in (("k", k, stored.k), ("v", v, stored.v)):
         require_floats(name, given, layer)
         if tuple(given.shape[1:]) != plane.token or not 0 < len(given) == len(k):

@@ -9,7 +9,7 @@ from nkilib.errors import ConfigError, NkilibError
 
 
 class CacheError(NkilibError):
-    """A refused call. `field` is the argument or setting at fault, and `layer` its row, if any."""
+    """A refused call. `field` is the argument or setting at fault; `layer` is an index or None."""
 
     def __init__(self, field: str, problem: str, layer: int | None = None) -> None:
         super().__init__(field, problem, layer)
@@ -23,7 +23,7 @@ class CacheError(NkilibError):
 
 
 class SpecError(CacheError, ConfigError):
-    """A bad config, layer spec or argument, or a call that the row's kind does not take."""
+    """A bad config, layer spec or argument, or a call that the layer's kind does not take."""
 
 
 class WeightsError(SpecError):

@@ -152,12 +152,12 @@ class Manager:
             self.checkpoints.reached(self.slots.sequences[slot], layer, length)
 
     def _level(self, sequence: Sequence) -> bool:
-        """Advance a sequence by the tokens that `update` has given to every row, if any."""
+        """Advance a sequence by the tokens that `update` has given to every layer, if any."""
         if sequence.slot in self.slots.stepping or not sequence.ahead:
             return False
         before = sequence.length
         sequence.length = min(map(sequence.length_of, self.storage.appended))
-        sequence.ahead = {row: n for row, n in sequence.ahead.items() if n > sequence.length}
+        sequence.ahead = {layer: n for layer, n in sequence.ahead.items() if n > sequence.length}
         return sequence.length > before
 
     def _publish(self, sequence: Sequence, is_step_end: bool) -> None:

@@ -1,4 +1,4 @@
-"""One row's K or V in the kernels' layout, and its tokens as the host reads and writes them."""
+"""One layer's K or V in the kernels' layout, and its tokens as the host reads and writes them."""
 
 from collections.abc import Iterator
 from typing import Any

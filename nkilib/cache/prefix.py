@@ -33,7 +33,7 @@ class PrefixCache:
     def of(storage: CacheStorage) -> "PrefixCache | None":
         """None if no prefix could be restored.
 
-        A continuous full-attention row is neither shared nor bounded. Beside cross-attention,
+        A continuous full-attention layer is neither shared nor bounded. Beside cross-attention,
         K and V depend on the encoder's input as well as on the ids.
         """
         params = storage.config.paged

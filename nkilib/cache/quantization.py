@@ -1,4 +1,4 @@
-"""Settles the dtype and the scale of each row's K and V, from the places that may set them."""
+"""Settles the dtype and the scale of each layer's K and V, from the places that may set them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ def resolve_codings(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: s
             problem = f"is set, but {side.upper()} is not quantized; set config.{side}_quant"
             raise SpecError(field, problem, first)
         return [Coding(dtype_name(config.kv_dtype))] * len(specs)
-    places = [*cache_wide, *(["the row"] if overrides else [])]
+    places = [*cache_wide, *(["the layer"] if overrides else [])]
     if len(places) > 1:
         raise SpecError(field, f"is set by {' and by '.join(places)}; keep only one", first)
     default = positive_scale(field, next(iter(cache_wide.values()), 1.0))
@@ -69,7 +69,9 @@ def _scheme(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: str) -> K
     field = f"{side}_quant"
     for layer, spec in enumerate(specs):
         if getattr(spec, field) is not None:
-            problem = f"is set on a row, but all rows share one scheme; set KVCacheConfig.{field}"
+            problem = (
+                f"is set on a layer, but all layers share one scheme; set KVCacheConfig.{field}"
+            )
             raise SpecError(field, problem, layer)
     quant = getattr(config, field)
     if quant is None:
@@ -87,7 +89,7 @@ def _scheme(config: KVCacheConfig, specs: Sequence[KVLayerSpec], side: str) -> K
 
 
 def _overrides(specs: Sequence[KVLayerSpec], field: str) -> dict[int, float]:
-    """The rows' own scales: one for every attention row, or none."""
+    """The layers' own scales: one for every attention layer, or none."""
     overrides, bare = {}, []
     for layer, spec in enumerate(specs):
         scale = getattr(spec, field)
@@ -96,9 +98,9 @@ def _overrides(specs: Sequence[KVLayerSpec], field: str) -> dict[int, float]:
         elif spec.kind is KVLayerSpec.Kind.AttentionKV:
             overrides[layer] = positive_scale(field, scale, layer)
         elif scale is not None:
-            problem = f"is set on a {spec.kind.name} row; only AttentionKV rows take it"
+            problem = f"is set on a {spec.kind.name} layer; only AttentionKV layers take it"
             raise SpecError(field, problem, layer)
     if overrides and bare:
-        problem = f"is unset, but layer {min(overrides)} has one; set it on every AttentionKV row"
+        problem = f"is unset, but layer {min(overrides)} has one; set it on every AttentionKV layer"
         raise SpecError(field, problem, bare[0])
     return overrides

@@ -52,7 +52,7 @@ class Sequence:
     slot: int
     token_ids: np.ndarray  # as far as they are known: more or fewer than `length`
     root: bytes  # from its salt
-    length: int = 0  # tokens that every row holds
+    length: int = 0  # tokens that every layer holds
     ahead: dict[int, int] = field(default_factory=dict)  # layer: its length, if `update` added more
     trusted: int = sys.maxsize  # tokens before the first that was non-finite or skipped a layer
     unread: list[UnreadFlags] = field(default_factory=list)  # may lower `trusted`, once read
@@ -107,7 +107,7 @@ class Sequence:
         del self.unread[:count]
 
     def oldest(self, addressing: Addressing, length: int) -> int:
-        """The first position that a row of this length can serve."""
+        """The first position that a layer of this length can serve."""
         return max(self.floors.get(addressing, 0), addressing.oldest(length))
 
     def raise_floor(self, ring: Ring, position: int) -> None:

@@ -65,10 +65,10 @@ class Slots:
         return sequence
 
     def level(self, slot: Any) -> Sequence:
-        """A usable sequence with as many tokens in every row."""
+        """A usable sequence with as many tokens in every layer."""
         sequence = self.usable(slot)
         if sequence.ahead:
-            problem = f"{slot} has more tokens here than in other rows; update() those too"
+            problem = f"{slot} has more tokens here than in other layers; update() those too"
             raise SlotError("slot", problem, min(sequence.ahead))
         return sequence
 

@@ -24,7 +24,7 @@ class Reason(Enum):
 
 @dataclass(eq=False)
 class Snapshot:
-    """A sequence's first `length` tokens, less the full blocks of its paged full-attention rows."""
+    """A sequence's first `length` tokens, less the full blocks of paged full-attention layers."""
 
     length: int
     source: tuple[int, bytes]  # the length and key of all that its sequence was known to hold

@@ -25,10 +25,10 @@ class KVQuantSpec:
 
 @dataclass(frozen=True)
 class PagedParams:
-    """The blocks that paged rows are made of."""
+    """The blocks that paged layers are made of."""
 
     block_size: int = 32  # tokens; the kernels take 16, 32, 64 or a multiple of 128
-    num_blocks: int = 0  # of full-attention rows; 0 is enough to fill every slot
+    num_blocks: int = 0  # of full-attention layers; 0 is enough to fill every slot
     prefix_caching: bool = True
     max_snapshots: int = 8  # copies of a slot's windows and states, for each kind of checkpoint
 
@@ -38,7 +38,7 @@ class KVCacheConfig:
     """What holds for every layer."""
 
     class Mode(Enum):
-        """The layout of rows that leave theirs at `Auto`."""
+        """The layout of layers that leave theirs at `Auto`."""
 
         Continuous = 0
         Paged = 1
@@ -61,7 +61,7 @@ class KVCacheConfig:
 
 @dataclass(frozen=True)
 class KVLayerSpec:
-    """One layer's row of the cache: what it stores, and how that is laid out."""
+    """One layer's part of the cache: what it stores, and how that is laid out."""
 
     class Kind(Enum):
         """What a layer stores."""
@@ -99,12 +99,12 @@ class KVLayerSpec:
     layout: Layout = Layout.Auto  # ignored by the state kinds
     kv_heads: int = 0  # 0 is the cache's `num_kv_heads`
     head_dim: int = 0  # 0 is the cache's `head_dim`
-    v_head_dim: int = 0  # continuous rows only; 0 is the row's `head_dim`
+    v_head_dim: int = 0  # continuous layers only; 0 is the layer's `head_dim`
     window: int = 0  # 0 is full attention
-    preallocate: bool = False  # a continuous row takes its whole depth at once, and never moves
+    preallocate: bool = False  # a continuous layer takes its whole depth at once, and never moves
     k_quant: KVQuantSpec | None = None  # refused when set: the scheme is cache-wide
     v_quant: KVQuantSpec | None = None
-    k_scale: float | None = None  # this row's calibration, in place of the cache-wide one
+    k_scale: float | None = None  # this layer's calibration, in place of the cache-wide one
     v_scale: float | None = None
     conv_states: Sequence[ConvState] = ()
     recurrent_state: RecurrentState | None = None

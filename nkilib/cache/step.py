@@ -31,7 +31,7 @@ class LayerView:
 
     k_cache: Any  # the plane itself, not a copy
     v_cache: Any
-    block_tables: Any  # [sequences, width] int32; like rows share one object
+    block_tables: Any  # [sequences, width] int32; layers that are alike share one object
     prior_tokens: Any  # [sequences, 1] int32
     k_scale: Any  # [1, 1] float32, or None without FP8
     v_scale: Any
@@ -101,18 +101,18 @@ class Step:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, layer: int) -> Any:
-        """A `LayerView` for an attention row, and a `StateView` for a state row."""
+        """A `LayerView` for an attention layer, and a `StateView` for a state layer."""
         self._require_open()
         if state := self._storage.states.get(self._storage.layer_index(layer)):
             self._served.add(layer)
             return state
-        stored = self._storage.appended_row(layer)
+        stored = self._storage.appended_layer(layer)
         addressing, k, v = stored.addressing, stored.k, stored.v
         if addressing not in self._tables:
             self._tables[addressing] = self._whole_tables(addressing)
         tables, priors = self._tables[addressing]
         self._served.add(layer)
-        size, window = addressing.block_size, stored.row.window
+        size, window = addressing.block_size, stored.spec.window
         return LayerView(
             k.tensor, v.tensor, tables, priors, k.scale, v.scale, size, window, layer, self
         )
@@ -134,7 +134,7 @@ class Step:
         does not grow with the context.
         """
         self._require_open()
-        addressing = self._storage.appended_row(layer).addressing
+        addressing = self._storage.appended_layer(layer).addressing
         self._served.add(layer)
         key = (addressing, tuple(pieces), batch, tokens)
         if key not in self._tables:

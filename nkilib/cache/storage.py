@@ -1,4 +1,4 @@
-"""Every row's tensors, the pools that they count towards, and the room that sequences need."""
+"""Every layer's tensors, the pools that they count towards, and the room that sequences need."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from nkilib.cache.errors import LengthError, PoolExhaustedError, SpecError, whol
 from nkilib.cache.finite import finite_in_all, finite_rows
 from nkilib.cache.planes import Plane, runs
 from nkilib.cache.pool import BlockUsage
-from nkilib.cache.rows import Slab, StateRow, TokenRow
+from nkilib.cache.resolve import Slab, StateLayer, TokenLayer
 from nkilib.cache.spec import KVCacheConfig
 from nkilib.errors import ConfigError
 from nkilib.targets import TARGET_VARIABLE, TRN1, Target, get_target
@@ -27,7 +27,7 @@ _CONTINUOUS_RING_BLOCK = 16  # the smallest that the kernels take, so the ring i
 
 @dataclass(frozen=True)
 class StateView:
-    """A state row's slabs themselves, indexed by slot. Update them in place."""
+    """A state layer's slabs themselves, indexed by slot. Update them in place."""
 
     conv_states: tuple[Any, ...]  # each [max_seqs, dim, width]
     recurrent_state: Any  # [max_seqs, heads, k_dim, v_dim], or None
@@ -35,45 +35,45 @@ class StateView:
 
 @dataclass(frozen=True)
 class Stored:
-    """A token row with its tensors."""
+    """A layer that holds K and V, with its tensors."""
 
-    row: TokenRow
+    spec: TokenLayer
     addressing: Addressing
     k: Plane
     v: Plane
 
     @property
     def pool(self) -> str:
-        """Rows of one geometry and retention count towards one pool."""
-        row = self.row
-        layout = "cross" if row.is_cross else "paged" if row.is_paged else "continuous"
-        window = f" window {row.window}" if row.window else ""
-        dims = "+".join(map(str, dict.fromkeys([row.head_dim, row.v_head_dim])))
-        return f"{layout}{window}, {row.kv_heads} x {dims}"
+        """Layers of one geometry and retention count towards one pool."""
+        spec = self.spec
+        layout = "cross" if spec.is_cross else "paged" if spec.is_paged else "continuous"
+        window = f" window {spec.window}" if spec.window else ""
+        dims = "+".join(map(str, dict.fromkeys([spec.head_dim, spec.v_head_dim])))
+        return f"{layout}{window}, {spec.kv_heads} x {dims}"
 
 
 class CacheStorage:
-    def __init__(self, config: KVCacheConfig, rows: list[TokenRow | StateRow]) -> None:
+    def __init__(self, config: KVCacheConfig, specs: list[TokenLayer | StateLayer]) -> None:
         self.config = config
         self.place = _place_named(config.device)
         self.named_target = _target_named(config.target)
         self.layer_target: Target | None = None  # of the layer that last ran on this cache
-        self.layers = len(rows)
+        self.layers = len(specs)
         self.tokens: dict[int, Stored] = {}
         self.states: dict[int, StateView] = {}
         shared: dict[tuple[bool, int, bool], Addressing] = {}
-        for layer, row in enumerate(rows):
-            if isinstance(row, StateRow):
-                conv = tuple(self._slab(slab) for slab in row.conv)
-                self.states[layer] = StateView(conv, row.recurrent and self._slab(row.recurrent))
+        for layer, spec in enumerate(specs):
+            if isinstance(spec, StateLayer):
+                conv = tuple(self._slab(slab) for slab in spec.conv)
+                self.states[layer] = StateView(conv, spec.recurrent and self._slab(spec.recurrent))
                 continue
-            is_strip = not (row.is_paged or row.window)
-            key = (row.is_paged, row.window, is_strip and row.is_preallocated)
+            is_strip = not (spec.is_paged or spec.window)
+            key = (spec.is_paged, spec.window, is_strip and spec.is_preallocated)
             if key not in shared:
-                shared[key] = self._addressing(row)
-            self.tokens[layer] = self._stored(row, shared[key])
+                shared[key] = self._addressing(spec)
+            self.tokens[layer] = self._stored(spec, shared[key])
 
-        self.appended = [layer for layer, held in self.tokens.items() if not held.row.is_cross]
+        self.appended = [layer for layer, held in self.tokens.items() if not held.spec.is_cross]
         self.has_cross = len(self.appended) < len(self.tokens)
         self.is_cross_only = not self.appended and not self.states
         self._addressings = list(shared.values())
@@ -93,40 +93,40 @@ class CacheStorage:
     def _slab(self, slab: Slab) -> Any:
         return self.place.zeros((self.config.max_seqs, *slab.shape), slab.dtype)
 
-    def _addressing(self, row: TokenRow) -> Addressing:
+    def _addressing(self, spec: TokenLayer) -> Addressing:
         paged = self.config.paged
         slots, longest = int(self.config.max_seqs), int(self.config.max_tokens_per_seq)
-        max_rewind = min(int(self.config.max_rewind), max(0, longest - row.window))
-        if not (row.is_paged and paged):
-            if row.window:
-                return Ring(row.window, max_rewind, _CONTINUOUS_RING_BLOCK, slots, longest)
-            return Strips(slots, longest, row.is_preallocated)
-        if not row.window:
+        max_rewind = min(int(self.config.max_rewind), max(0, longest - spec.window))
+        if not (spec.is_paged and paged):
+            if spec.window:
+                return Ring(spec.window, max_rewind, _CONTINUOUS_RING_BLOCK, slots, longest)
+            return Strips(slots, longest, spec.is_preallocated)
+        if not spec.window:
             return Pages(int(paged.block_size), int(paged.num_blocks), slots, longest)
-        ring = Ring(row.window, max_rewind, int(paged.block_size), slots, None)
+        ring = Ring(spec.window, max_rewind, int(paged.block_size), slots, None)
         message = "window %d: its own pool of %d blocks (%d slots x %d), on top of num_blocks"
-        _log.info(message, row.window, ring.num_blocks, slots, ring.per_slot)
+        _log.info(message, spec.window, ring.num_blocks, slots, ring.per_slot)
         return ring
 
-    def _stored(self, row: TokenRow, addressing: Addressing) -> Stored:
-        is_packed = row.k_coding.scale is not None
-        k = Plane(self.place, addressing, (row.kv_heads, row.head_dim), row.k_coding, is_packed)
-        v = Plane(self.place, addressing, (row.kv_heads, row.v_head_dim), row.v_coding, False)
-        return Stored(row, addressing, k, v)
+    def _stored(self, spec: TokenLayer, addressing: Addressing) -> Stored:
+        is_packed = spec.k_coding.scale is not None
+        k = Plane(self.place, addressing, (spec.kv_heads, spec.head_dim), spec.k_coding, is_packed)
+        v = Plane(self.place, addressing, (spec.kv_heads, spec.v_head_dim), spec.v_coding, False)
+        return Stored(spec, addressing, k, v)
 
     def layer_index(self, layer: Any) -> int:
         if whole_number("layer", layer, 0) >= self.layers:
             raise SpecError("layer", f"is {layer}; the cache has layers 0 to {self.layers - 1}")
         return int(layer)
 
-    def token_row(self, layer: Any) -> Stored:
+    def token_layer(self, layer: Any) -> Stored:
         if self.layer_index(layer) in self.states:
             raise SpecError("kind", "is a state kind, which has no K or V; use state()", layer)
         return self.tokens[layer]
 
-    def appended_row(self, layer: Any) -> Stored:
-        stored = self.token_row(layer)
-        if stored.row.is_cross:
+    def appended_layer(self, layer: Any) -> Stored:
+        stored = self.token_layer(layer)
+        if stored.spec.is_cross:
             problem = "is CrossAttentionKV, which is never appended; use fill() and read()"
             raise SpecError("kind", problem, layer)
         return stored
@@ -147,8 +147,8 @@ class CacheStorage:
         return get_target() if os.environ.get(TARGET_VARIABLE) else device_target() or TRN1
 
     def planes(self, addressing: Addressing) -> list[Plane]:
-        rows = (held for held in self.tokens.values() if held.addressing is addressing)
-        return [plane for held in rows for plane in (held.k, held.v)]
+        sharing = (held for held in self.tokens.values() if held.addressing is addressing)
+        return [plane for held in sharing for plane in (held.k, held.v)]
 
     def layers_of(self, addressing: Addressing) -> list[int]:
         return [layer for layer, held in self.tokens.items() if held.addressing is addressing]
@@ -178,7 +178,7 @@ class CacheStorage:
             addressing = held.addressing
             if isinstance(addressing, Pages):
                 usage[held.pool] = addressing.pool.usage()
-            elif isinstance(addressing, Ring) and held.row.is_paged:
+            elif isinstance(addressing, Ring) and held.spec.is_paged:
                 used = sum(map(addressing.held, lengths))
                 usage[held.pool] = BlockUsage(used, 0, addressing.num_blocks - used)
         return usage

@@ -127,7 +127,7 @@ class AttentionLayer:
 
     def _check_view(self, view: LayerView) -> None:
         if not isinstance(view, LayerView):
-            problem = f"is a {type(view).__name__}; pass step[i] of an AttentionKV row"
+            problem = f"is a {type(view).__name__}; pass step[i] of an AttentionKV layer"
             raise SpecError("view", problem)
         view.step._unfinished.add(view.layer)  # in case the caller swallows an error from here on
         weights, k, v = self.weights, view.k_cache, view.v_cache

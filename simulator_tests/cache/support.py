@@ -33,7 +33,7 @@ def rows(values, heads=2, dim=4):
 
 
 def append(cache, slot, values):
-    """Give every attention row K = value and V = -value, a token at a time."""
+    """Give every attention layer K = value and V = -value, a token at a time."""
     for value in values:
         for layer, spec in enumerate(cache.specs):
             if spec.kind is Kind.AttentionKV:
@@ -80,7 +80,7 @@ def fingerprints(tokens, salt=None):
 
 
 def run_kernel(view, row, marks, padding=0):
-    """Use a float32 row's tables as a kernel does: read the window, write tokens and padding."""
+    """Use a float32 layer's tables as a kernel does: read the window, write tokens and padding."""
     table, prior = view.block_tables[row], int(view.prior_tokens[row, 0])
     seen = np.arange(max(0, prior - view.window + 1) if view.window else 0, prior)
     stored = read_cache(view.k_cache, table, seen)[:, 0, 0]

@@ -64,7 +64,7 @@ def test_a_fork_does_not_claim_the_rest_of_the_prompt():
     assert cache.admit(range(12))[1] == 4
 
 
-def test_states_and_cross_rows_are_forked_and_survive_growth():
+def test_states_and_cross_layers_are_forked_and_survive_growth():
     cache = make(FULL, HYBRID, CROSS, max_seqs=1)
     slot, _ = cache.admit()
     cache.state(1).recurrent_state[slot] = cache.state(1).conv_states[0][slot] = 7

@@ -146,7 +146,7 @@ def check_recovery(cache, name):
     assert [cache.admit()[0] for _ in slots] == list(slots)
 
 
-def test_an_interrupt_while_continuous_rows_deepen():
+def test_an_interrupt_while_continuous_layers_deepen():
     for number in itertools.count(1):
         cache = make(FULL, paged=None, max_tokens_per_seq=256, kv_dtype="float32")
         slot, _ = prefill(cache, FIRST)

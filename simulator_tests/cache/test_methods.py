@@ -184,7 +184,7 @@ def test_a_rewind_stays_within_the_retained_base(length, depth):
     assert held(cache, 1, slot) == [*range(length - depth), 99][-8:]
 
 
-def test_update_advances_a_slot_once_every_row_has_the_tokens():
+def test_update_advances_a_slot_once_every_layer_has_the_tokens():
     cache = make(FULL, FULL)
     slot, _ = cache.admit()
     cache.update(0, slot, rows(range(6)), -rows(range(6)))
@@ -207,7 +207,7 @@ def test_update_inside_a_step_writes_that_steps_tokens():
     assert held(cache, 1, a) == [5, 6, 7]
 
 
-def test_continuous_rows_grow_unless_preallocated():
+def test_continuous_layers_grow_unless_preallocated():
     cache = make(FULL, KVLayerSpec(preallocate=True), paged=None, max_tokens_per_seq=300)
     (a, _), (b, _) = serve(cache, [1, 2]), cache.admit()
     fixed, depths = cache.planes(1)[0], []
@@ -287,7 +287,7 @@ def test_cross_attention_is_filled_once_per_encoder_pass():
     assert held(cache, 0, 1) == [5, 6]
 
 
-def test_cross_rows_beside_others_follow_their_slot_and_stop_sharing():
+def test_cross_layers_beside_others_follow_their_slot_and_stop_sharing():
     cache = make(FULL, CROSS)
     slot, _ = serve(cache, range(9))
     cache.fill(1, slot, rows([3]), -rows([3]))

@@ -87,7 +87,7 @@ def assert_refused(specs, config, field, layer, words=None):
         (replace(HYBRID, recurrent_state=replace(RECURRENT, dtype=int)), "recurrent_state.dtype"),
     ],
 )
-def test_a_bad_row_is_refused(spec, field):
+def test_a_bad_layer_is_refused(spec, field):
     assert_refused([FULL, spec], {}, field, 1)
 
 
@@ -112,7 +112,7 @@ def test_a_bad_config_is_refused(config, field):
     assert_refused([FULL], config, field, None)
 
 
-def test_rows_that_the_config_cannot_serve_are_refused():
+def test_layers_that_the_config_cannot_serve_are_refused():
     assert_refused([], {}, "specs", None)
     assert_refused([Spec(layout=Layout.Paged)], {"paged": None}, "layout", 0)
     assert_refused([FULL], {**FP8, "block_size": 3}, "block_size", 0)
@@ -135,8 +135,8 @@ def test_every_constraint_on_scales(side):
     assert_refused([scaled], calibrated, scale, 0, "only one")
     assert_refused([scaled], {**FP8, scale: 1.0}, scale, 0, "only one")
     assert_refused([FULL], {**calibrated, scale: 2.0}, scale, None, "only one")
-    assert_refused([scaled, HYBRID, SLIDING], FP8, scale, 2, "every AttentionKV row")
-    assert_refused([FULL, scaled], FP8, scale, 0, "every AttentionKV row")
+    assert_refused([scaled, HYBRID, SLIDING], FP8, scale, 2, "every AttentionKV layer")
+    assert_refused([FULL, scaled], FP8, scale, 0, "every AttentionKV layer")
 
 
 @pytest.mark.parametrize("side", "kv")
@@ -158,7 +158,7 @@ def test_schemes_that_the_kernels_cannot_read_are_refused_by_name(side, scheme):
         ({**FP8, "v_scale": 4}, [Spec(k_scale=2), Spec(k_scale=3), HYBRID], [(2, 4), (3, 4)]),
     ],
 )
-def test_each_row_gets_its_scales(config, specs, scales):
+def test_each_layer_gets_its_scales(config, specs, scales):
     cache = make(*specs, **config)
     views = take_step(cache, {cache.admit()[0]: 1})
     for view, expected in zip(views, scales, strict=False):
@@ -180,7 +180,7 @@ def test_auto_follows_the_mode():
     assert shapes(make(FULL, paged=None), 0) == [continuous] * 2
 
 
-def test_paged_rows_share_a_pool_per_geometry_under_one_table():
+def test_paged_layers_share_a_pool_per_geometry_under_one_table():
     cache = make(FULL, Spec(kv_heads=1), Spec(head_dim=8), Spec(kv_heads=2, preallocate=True))
     assert cache.memory() == {"paged, 2 x 4": 4096, "paged, 1 x 4": 1024, "paged, 2 x 8": 4096}
     views = take_step(cache, {cache.admit()[0]: 9})
@@ -205,7 +205,7 @@ def test_num_blocks_defaults_to_enough_for_every_slot():
     assert shapes(cache, 0)[0] == (2 * 3, 2, 32, 4)
 
 
-def test_a_continuous_row_sizes_its_planes_apart():
+def test_a_continuous_layer_sizes_its_planes_apart():
     cache = make(Spec(kv_heads=1, head_dim=512, v_head_dim=64), paged=None)
     assert shapes(cache, 0) == [(2, 1, 64, 512), (2, 1, 64, 64)]
     assert cache.memory() == {"continuous, 1 x 512+64": 2 * 64 * 576 * 2}

@@ -192,7 +192,7 @@ def test_no_back_end_is_chosen_silently(monkeypatch):
         ({"paged": PagedParams(48)}, "kernel refused the call: block_size is 48"),
     ],
 )
-def test_a_row_that_the_kernels_cannot_take_is_refused(config, words):
+def test_a_layer_that_the_kernels_cannot_take_is_refused(config, words):
     cache = make(**config)
     slot, _ = cache.admit()
     with pytest.raises(SpecError, match=f"layer 0: {words}"):

@@ -133,7 +133,7 @@ def test_a_rewind_into_a_shared_block_leaves_the_other_request_alone():
 
 
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "float8_e4m3"])
-def test_continuous_rows_grow_and_cycle_under_padded_calls(kv_dtype):
+def test_continuous_layers_grow_and_cycle_under_padded_calls(kv_dtype):
     server = Server("simulator", [20, 0], kv_dtype, layout=CONTINUOUS)
     a, b = server.admit([])[0], server.admit([])[0]
     server.step({a: tokens(0, 101), b: tokens(200, 3)})

@@ -273,7 +273,7 @@ class NkiAttention:
             )
         if index in ran:
             raise ConfigError(
-                f"layer {index}'s attention ran twice in a call; it has one cache row"
+                f"layer {index}'s attention ran twice in a call; the cache has room for one run"
             )
         if attention_mask is not None and attention_mask.shape != _NO_MASK:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""Checks a config and its layer specs, and resolves their defaults into rows."""
+"""Checks a config and its layer specs, and resolves their defaults."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ Layout = KVLayerSpec.Layout
 
 
 @dataclass(frozen=True)
-class TokenRow:
-    """A row that holds K and V per token."""
+class TokenLayer:
+    """A layer that holds K and V per token."""
 
     is_cross: bool
     is_paged: bool
@@ -35,12 +35,14 @@ class Slab:
 
 
 @dataclass(frozen=True)
-class StateRow:
+class StateLayer:
     conv: tuple[Slab, ...]
     recurrent: Slab | None
 
 
-def resolve_rows(config: KVCacheConfig, specs: Sequence[KVLayerSpec]) -> list[TokenRow | StateRow]:
+def resolve_layers(
+    config: KVCacheConfig, specs: Sequence[KVLayerSpec]
+) -> list[TokenLayer | StateLayer]:
     _check_config(config)
     if not isinstance(specs, Sequence) or not specs:
         raise SpecError("specs", f"is {specs!r}; pass a list with one KVLayerSpec per layer")
@@ -48,9 +50,9 @@ def resolve_rows(config: KVCacheConfig, specs: Sequence[KVLayerSpec]) -> list[To
         _check_fields(layer, spec)
     codings = zip(*(resolve_codings(config, specs, side) for side in "kv"), strict=True)
     return [
-        _token_row(config, layer, spec, *coding)
+        _token_layer(config, layer, spec, *coding)
         if spec.kind in (Kind.AttentionKV, Kind.CrossAttentionKV)
-        else _state_row(config, layer, spec)
+        else _state_layer(config, layer, spec)
         for layer, (spec, coding) in enumerate(zip(specs, codings, strict=True))
     ]
 
@@ -91,15 +93,15 @@ def _check_fields(layer: int, spec: KVLayerSpec) -> None:
     for field in ("kv_heads", "head_dim", "v_head_dim", "window"):
         whole_number(field, getattr(spec, field), 0, layer)
     if spec.window and spec.kind is not Kind.AttentionKV:
-        problem = f"is {spec.window} on a {spec.kind.name} row, which cannot slide; set it to 0"
+        problem = f"is {spec.window} on a {spec.kind.name} layer, which cannot slide; set it to 0"
         raise SpecError("window", problem, layer)
     for field, kind in (("conv_states", Kind.ConvState), ("recurrent_state", Kind.RecurrentState)):
         is_needed = spec.kind in (kind, Kind.HybridState)
         if is_needed and not getattr(spec, field):
-            problem = f"is not set; a {spec.kind.name} row needs a KVLayerSpec.{kind.name}"
+            problem = f"is not set; a {spec.kind.name} layer needs a KVLayerSpec.{kind.name}"
             raise SpecError(field, problem, layer)
         if getattr(spec, field) and not is_needed:
-            problem = f"is set on a row of kind {spec.kind.name}; use {kind.name} or HybridState"
+            problem = f"is set on a layer of kind {spec.kind.name}; use {kind.name} or HybridState"
             raise SpecError(field, problem, layer)
 
 
@@ -111,24 +113,26 @@ def _is_paged(config: KVCacheConfig, layer: int, spec: KVLayerSpec) -> bool:
     if spec.layout is Layout.Continuous:
         return False
     if is_cross:
-        raise SpecError("layout", "is Paged on a CrossAttentionKV row; use Continuous", layer)
+        raise SpecError("layout", "is Paged on a CrossAttentionKV layer; use Continuous", layer)
     if config.paged is None:
         raise SpecError("layout", "is Paged, but the cache has no pool; set config.paged", layer)
     return True
 
 
-def _token_row(
+def _token_layer(
     config: KVCacheConfig, layer: int, spec: KVLayerSpec, k_coding: Coding, v_coding: Coding
-) -> TokenRow:
+) -> TokenLayer:
     is_cross, is_paged = spec.kind is Kind.CrossAttentionKV, _is_paged(config, layer, spec)
     if is_paged and spec.v_head_dim:
-        problem = f"is {spec.v_head_dim}, but a paged row's planes are alike; use Layout.Continuous"
+        problem = (
+            f"is {spec.v_head_dim}, but a paged layer's planes are alike; use Layout.Continuous"
+        )
         raise SpecError("v_head_dim", problem, layer)
     if is_paged and k_coding.scale and config.paged and config.paged.block_size % 2:
         problem = f"is {config.paged.block_size}; FP8 keys are stored in pairs, so make it even"
         raise SpecError("block_size", problem, layer)
     head_dim = int(spec.head_dim or config.head_dim)
-    return TokenRow(
+    return TokenLayer(
         is_cross=is_cross,
         is_paged=is_paged,
         is_preallocated=is_cross or spec.preallocate,
@@ -141,13 +145,15 @@ def _token_row(
     )
 
 
-def _state_row(config: KVCacheConfig, layer: int, spec: KVLayerSpec) -> StateRow:
+def _state_layer(config: KVCacheConfig, layer: int, spec: KVLayerSpec) -> StateLayer:
     def sizes(field: str, state: Any, wanted: type, *names: str) -> tuple[int, ...]:
         _require_type(field, state, wanted, layer)
         return tuple(whole_number(f"{field}.{n}", getattr(state, n), 1, layer) for n in names)
 
     if config.max_rewind:
-        problem = f"is {config.max_rewind}, but a {spec.kind.name} row cannot go back; set it to 0"
+        problem = (
+            f"is {config.max_rewind}, but a {spec.kind.name} layer cannot go back; set it to 0"
+        )
         raise SpecError("max_rewind", problem, layer)
     conv = tuple(
         Slab(
@@ -157,7 +163,7 @@ def _state_row(config: KVCacheConfig, layer: int, spec: KVLayerSpec) -> StateRow
         for state in spec.conv_states
     )
     if (state := spec.recurrent_state) is None:
-        return StateRow(conv, None)
+        return StateLayer(conv, None)
     shape = sizes("recurrent_state", state, KVLayerSpec.RecurrentState, "heads", "k_dim", "v_dim")
     dtype = _require_dtype("recurrent_state.dtype", state.dtype, FLOATS, layer)
-    return StateRow(conv, Slab(shape, dtype))
+    return StateLayer(conv, Slab(shape, dtype))
