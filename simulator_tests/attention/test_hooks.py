@@ -12,7 +12,7 @@ import pytest
 from nkilib import reference
 from nkilib._backend.inplace import kernel_function
 from nkilib.errors import ConfigError
-from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
+from nkilib.experimental.attention import paged_attention, qkv_rope, swa_fused_cte, swa_fused_tkg
 from nkilib.kernels.hooks import input as input_hook
 from nkilib.kernels.hooks import qk, scores
 from nkilib.kernels.spec.variant import Variant
@@ -66,25 +66,27 @@ def test_the_input_hook(target, kernel, workload, monkeypatch):
 @both_chips
 @every_schedule
 def test_the_qk_hook(target, kernel, workload, monkeypatch):
-    """Q is negated and K is not, so the hook must be told which heads are which."""
+    """Q is doubled and K negated, in place. In decode a head of V shares the last tile of K."""
     arguments = build_arguments(workload)
     expected = Expected(arguments, target)
     transform_qk = qk.transform_qk
 
-    def with_q_negated(variant, heads):
-        for head in range(heads.q_heads):
+    def scaled(variant, heads):
+        for head in range(heads.q_heads + heads.k_heads):
             own = (
                 heads.layout.view(heads.sums, head)
                 if heads.is_feature_major
                 else heads.sums[:, head]
             )
-            scalar_copy(own, own, -1.0)
+            scalar_copy(own, own, 2.0 if head < heads.q_heads else -1.0)
         return transform_qk(variant, heads)
 
-    replace_hook(monkeypatch, transform_qk, with_q_negated)
+    replace_hook(monkeypatch, transform_qk, scaled)
     changed = {name: arguments[name].copy() for name in ("qkv_weight", "qkv_bias")}
+    first_key = workload.q_heads * workload.d_head
     for tensor in changed.values():
-        tensor[:, : workload.q_heads * workload.d_head] *= -1
+        tensor[:, :first_key] *= 0.5
+        tensor[:, first_key : first_key + workload.kv_heads * workload.d_head] *= -1
     check(target, kernel, {**arguments, **changed}, expected)
 
 
@@ -115,6 +117,12 @@ def test_each_option_of_the_variant_is_an_argument(function):
     parameters = inspect.signature(kernel_function(function)).parameters
     for field in fields(Variant):
         assert parameters[field.name].default in (field.default, inspect.Parameter.empty)
+
+
+def test_each_option_of_the_variant_has_a_stage():
+    stages = (inspect.signature(kernel_function(stage)) for stage in (qkv_rope, paged_attention))
+    taken = {name for stage in stages for name in stage.parameters}
+    assert {field.name for field in fields(Variant)} <= taken
 
 
 def test_a_workload_takes_the_variants_options():

@@ -99,10 +99,12 @@ def _finish_panel(panel: QKVPanel) -> None:
     first_value = first_key + shape.kv_heads * shape.d_head
     hooked = min(tiles, max(0, ceil_div(first_value, TILE)))
     if hooked > 0:
+        q_heads = min(hooked * TILE, max(0, first_key)) // shape.d_head
         qk = ProjectedQK(
             sums=sums[:, :hooked, :],
             result=result[:, :hooked, :],
-            q_heads=min(hooked * TILE, max(0, first_key)) // shape.d_head,
+            q_heads=q_heads,
+            k_heads=min(hooked * TILE, first_value) // shape.d_head - q_heads,
             layout=shape.layout,
             is_feature_major=True,
             rope=RopeTables(qkv.tables[:, 0, own], qkv.tables[:, 1, own], shape.d_head, True),

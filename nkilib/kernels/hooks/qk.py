@@ -17,12 +17,14 @@ class ProjectedQK(nl.NKIObject):
     """Consecutive heads, those of Q before those of K, with the bias added.
 
     Prefill's are token-major, [tokens, heads, d]. Decode's are feature-major, [128 (feature),
-    tiles, tokens]; its last tile may end with a head of V, whose result is discarded.
+    tiles, tokens]. Its last tile may end with a head of V, which is copied out of `sums` after the
+    hook. So change in place only the first `q_heads + k_heads`.
     """
 
     sums: Tensor  # PSUM, fp32
     result: Tensor  # SBUF, bf16
     q_heads: int  # how many of them are of Q
+    k_heads: int  # and of K
     layout: HeadLayout
     is_feature_major: bool
     rope: RopeTables | None

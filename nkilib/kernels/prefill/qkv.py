@@ -144,10 +144,12 @@ def _evict(work: tuple[Product, QKVTile]) -> None:
         scalar_copy(product.result[:, first_value:], product.sums[:, first_value:])
     if first_value > 0:
         size = (first_value // d_head, d_head)
+        q_heads = min(first_value, max(0, first_key)) // d_head
         qk = ProjectedQK(
             sums=product.sums[:, :first_value].reshape_dim(1, size),
             result=product.result[:, :first_value].reshape_dim(1, size),
-            q_heads=min(first_value, max(0, first_key)) // d_head,
+            q_heads=q_heads,
+            k_heads=size[0] - q_heads,
             layout=source.shape.layout,
             is_feature_major=False,
             rope=tile.rope,
