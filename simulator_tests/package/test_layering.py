@@ -37,7 +37,7 @@ def _part(module):
 
 
 def _imports(source, package):
-    """The parts of nkilib that a source imports, inside functions too."""
+    """The dotted names in nkilib that a source imports, inside functions too."""
     modules = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -46,7 +46,7 @@ def _imports(source, package):
             base = package[: len(package) - node.level + 1] if node.level else ()
             parent = ".".join(filter(None, [*base, node.module]))
             modules += [f"{parent}.{alias.name}" for alias in node.names]
-    return {_part(module) for module in modules if module.startswith("nkilib.")}
+    return {module for module in modules if module.startswith("nkilib.")}
 
 
 def _violations(path, source):
@@ -58,7 +58,7 @@ def _violations(path, source):
     allowed = ONLY.get(own, {part for part in RANK if RANK[part] <= RANK[own]}) | {own}
     if own != "experimental":
         allowed -= {"experimental"}  # AWS's switch can swap those; use own_kernels
-    found = _imports(source, ("nkilib", *path.parent.parts))
+    found = set(map(_part, _imports(source, ("nkilib", *path.parent.parts))))
     return [f"{path} imports nkilib.{part}" for part in sorted(found - allowed)]
 
 
@@ -87,26 +87,49 @@ def test_a_wrong_import_is_caught(path, source):
     assert len(_violations(Path(path), source)) == 1
 
 
-# The rooms of `nkilib.kernels`, lowest first. The two schedules do not know each other.
-ROOMS = ["tile", "spec", "matmul", "hooks", "paged", "softmax", "layer", "prefill", "decode"]
+# The parts of `nkilib.kernels`, lowest first. The two schedules do not know each other.
+KERNEL_LAYERS = [
+    "tile",
+    "spec",
+    "matmul",
+    "hooks",
+    "paged",
+    "softmax",
+    "layer",
+    "prefill",
+    "decode",
+]
 
 
-def _wrong_rooms(room, source):
-    allowed = set(ROOMS[: ROOMS.index(room) + 1]) - ({"prefill"} if room == "decode" else set())
-    modules = [node.module for node in ast.walk(ast.parse(source)) if type(node) is ast.ImportFrom]
-    inside = [m.split(".")[2:] for m in modules if m.startswith("nkilib.kernels.")]
-    # The table of what is supported imports nothing, so any room may read it.
-    return [names for names in inside if names[0] not in allowed and names != ["spec", "support"]]
+def _kernel_violations(path, source):
+    own = Path(path.parts[0]).stem
+    allowed = set(KERNEL_LAYERS[: KERNEL_LAYERS.index(own) + 1])
+    allowed -= {"prefill"} if own == "decode" else set()
+    return [
+        f"{path} imports {name}"
+        for name in sorted(_imports(source, ("nkilib", "kernels", *path.parent.parts)))
+        if name.startswith("nkilib.kernels.")
+        and name.split(".")[2] not in allowed
+        and not name.startswith("nkilib.kernels.spec.support.")  # a table that imports nothing
+    ]
 
 
-def test_each_room_of_the_kernels_uses_only_those_below_it():
+def test_imports_among_the_kernels_point_to_lower_layers():
     kernels = PACKAGE / "kernels"
     assert sorted(path.name for path in kernels.glob("*.py")) == ["__init__.py", "layer.py"]
     for path in set(kernels.rglob("*.py")) - {kernels / "__init__.py"}:
-        room = Path(path.relative_to(kernels).parts[0]).stem
-        assert _wrong_rooms(room, path.read_text()) == [], path
+        assert _kernel_violations(path.relative_to(kernels), path.read_text()) == []
 
 
-@pytest.mark.parametrize(("room", "other"), [("tile", "spec"), ("decode", "prefill")])
-def test_a_wrong_room_is_caught(room, other):
-    assert _wrong_rooms(room, f"from nkilib.kernels.{other}.plan import x")
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("tile/copies.py", "from nkilib.kernels.spec.geometry import Geometry"),
+        ("decode/plan.py", "from nkilib.kernels.prefill.plan import token_spans"),
+        ("paged/cache.py", "import nkilib.kernels.softmax.masks"),
+        ("layer.py", "from nkilib.kernels import decode"),
+        ("hooks/qk.py", "from ..paged import cache"),
+    ],
+)
+def test_a_wrong_import_among_the_kernels_is_caught(path, source):
+    assert len(_kernel_violations(Path(path), source)) == 1
