@@ -1,6 +1,6 @@
 """The parts that the kernels are built from. Private: the entry points are in `experimental`.
 
-Each folder uses only those above it in this list:
+Each folder uses only those above it in this list, and the table in `spec/support.py`:
 
     tile/      single tiles: allocation, copies, transposes, index arithmetic, tasks
     spec/      what a call means: geometry, window, head layout, variant, argument checks

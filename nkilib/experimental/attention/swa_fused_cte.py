@@ -44,7 +44,8 @@ def swa_fused_cte(
         op_weight: [Hq d, H] bf16.
         k_cache: [N, Hkv, block_size, d] bf16, or FP8 as [N, Hkv, block_size / 2, d, 2].
         v_cache: [N, Hkv, block_size, d], of the same dtype.
-        block_tables: [B, width] int32, covering prior + S positions. Writes to -1 are dropped.
+        block_tables: [B, width] int32, covering the prior and the real new tokens, and at least S
+            positions. Writes to -1 are dropped.
         cos_cache: [B, S, d] fp32 or bf16, for the new tokens, both halves equal.
         sin_cache: Likewise.
         sink: [B, Hq] fp32, one more logit in each softmax denominator; or None.

@@ -1,6 +1,6 @@
 """The hook on the scores: a logit is `logit_scale` times `modify_scores` of Q.T K.
 
-The scale stands apart because the exponential applies it for nothing.
+The scale stands apart because the exponential applies it at no cost.
 """
 
 from nkilib.kernels.spec.variant import Variant

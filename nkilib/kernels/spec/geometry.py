@@ -17,10 +17,10 @@ class Geometry(nl.NKIObject):
     q_heads: int
     kv_heads: int
     d_head: int
-    window: int  # see `window`; never 0 here
+    window: int  # the most keys that a query sees: `capacity` for full attention, never 0
     capacity: int  # positions that one row of the block table covers
     layout: HeadLayout
-    least_tokens: int  # new tokens for which a table has room, if it has any: fewer with padding
+    least_tokens: int  # new tokens that the table must cover after the prior: 1 with `seq_lens`
 
 
 def geometry(
