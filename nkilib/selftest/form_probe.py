@@ -130,6 +130,8 @@ def _contents(form: Form, role: str, rng: np.random.Generator) -> np.ndarray:
         values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape)
     elif form.name == "reciprocal":
         values = rng.uniform(0.5, 8, shape)
+    elif dtype.kind in "iu" and form.name == "tensor_reduce":
+        values = rng.integers(0, rng.integers(1, 8, (shape[0], 1)), shape)  # a maximum for each row
     elif dtype.kind in "iu":
         values = rng.integers(-8 * (dtype.kind == "i"), 8, shape)
     else:

@@ -71,21 +71,19 @@ def _part_for(product: Product, row: Tensor) -> Tensor:
     return row[: product.result.shape[0], product.start : product.stop]
 
 
-def evict_with_bias(work: tuple[Product, Tensor | None]) -> None:
+def evict_with_bias(product: Product, bias: Tensor | None) -> None:
     """The plain epilogue, given a bias in SBUF or None."""
-    product, bias = work
     if bias == None:
         scalar_copy(product.result, product.sums)
     else:
         nisa.tensor_tensor(product.result, product.sums, _part_for(product, bias), nl.add)
 
 
-def evict(work: tuple[Product, PanelEpilogue]) -> None:
+def evict(product: Product, panel: PanelEpilogue) -> None:
     """All of the epilogue but quantizing, which `store` does."""
-    product, panel = work
     activation = panel.epilogue.activation
     if panel.scale == None and activation == None:
-        evict_with_bias((product, panel.bias))
+        evict_with_bias(product, panel.bias)
         return
     # In place until the last step: the Vector engine is twice as fast on an operand in PSUM.
     last = product.result if activation == None else product.sums

@@ -19,7 +19,7 @@ from nkilib.kernels.tile.copies import TileCopy, dma_task, scalar_copy
 from nkilib.kernels.tile.formats import is_fp8, largest_code, quantize
 from nkilib.kernels.tile.hardware import BANK, TILE, sbuf
 from nkilib.kernels.tile.integers import ceil_div
-from nkilib.kernels.tile.tasks import Task, task
+from nkilib.kernels.tile.tasks import Task, binary_task, task
 from nkilib.kernels.tile.transpose import feature_stack, load_transposed, slice_spans, slices_of
 from nkilib.kernels.tile.types import DType, Span, Tensor
 
@@ -61,8 +61,7 @@ def _transpose_into(operand: OperandTile, dst: Tensor, src: Tensor, isolates: bo
     operand.preparation.extend(step.work)
 
 
-def _quantize(work: tuple[TileCopy, Tensor]) -> None:
-    copy, inverse_scale = work
+def _quantize(copy: TileCopy, inverse_scale: Tensor) -> None:
     quantize(copy.dst, copy.src, inverse_scale, largest_code(nl.float8_e4m3))
 
 
@@ -78,7 +77,9 @@ def load_inputs(inputs: InputMatrix, tokens: Span, features: Span) -> OperandTil
     _transpose_into(operand, wide, source, inputs.isolates)
     for rows in slice_spans(0, depth, ceil_div(depth, TILE)):
         copy = TileCopy(slices_of(operand.tile, rows), slices_of(wide, rows))
-        operand.preparation.append(task(_quantize, (copy, inputs.inverse_scale), rows[1] - rows[0]))
+        operand.preparation.append(
+            binary_task(_quantize, copy, inputs.inverse_scale, rows[1] - rows[0])
+        )
     return operand
 
 

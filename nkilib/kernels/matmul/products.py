@@ -10,7 +10,7 @@ import nki.language as nl
 
 from nkilib.kernels.matmul.weights import Weights
 from nkilib.kernels.tile.hardware import BANK, psum
-from nkilib.kernels.tile.tasks import Task, run, task
+from nkilib.kernels.tile.tasks import Task, binary_task, run, task
 from nkilib.kernels.tile.tensor_engine import double_row_matmul, matmul
 from nkilib.kernels.tile.types import T, Tensor
 
@@ -90,13 +90,13 @@ def resident_products(
     inputs: Tensor,
     weights: Weights,
     first_column: int,
-    epilogue: Callable[[tuple[Product, T]], None],
+    epilogue: Callable[[Product, T], None],
     context: T,
 ) -> list[ResidentProduct]:
     """result = epilogue(inputs.T @ weights[:, first_column:]), a bank at a time."""
     products = []
     for product in split_by_bank(result, first_column):
-        finish = task(epilogue, (product, context))
+        finish = binary_task(epilogue, product, context)
         products.append(ResidentProduct(product, inputs, weights, finish))
     return products
 

@@ -14,7 +14,7 @@ from nkilib.kernels.tile.copies import repeat, scalar_copy
 from nkilib.kernels.tile.elementwise import tensor_op
 from nkilib.kernels.tile.finite import isolating_identity
 from nkilib.kernels.tile.hardware import TILE, is_gen2, sbuf
-from nkilib.kernels.tile.tasks import Task, task
+from nkilib.kernels.tile.tasks import Task, binary_task
 from nkilib.kernels.tile.transpose import tensor_transpose
 from nkilib.kernels.tile.types import Tensor
 
@@ -54,8 +54,8 @@ def _features(tile: Tensor, start: int, tables: RopeTables) -> Tensor:
     return tile[own] if tables.is_feature_major else tile[:, :, own]
 
 
-def _add(work: tuple[Tensor, Tensor, Tensor]) -> None:
-    nisa.tensor_tensor(dst=work[0], data1=work[1], data2=work[2], op=nl.add)
+def _add(dst: Tensor, terms: list[Tensor]) -> None:
+    nisa.tensor_tensor(dst=dst, data1=terms[0], data2=terms[1], op=nl.add)
 
 
 def rotate(dst: Tensor, heads: Tensor, tables: RopeTables) -> list[Task]:
@@ -73,4 +73,4 @@ def rotate(dst: Tensor, heads: Tensor, tables: RopeTables) -> list[Task]:
             op=nl.multiply,
         )
     cosines = tensor_op(heads, nl.multiply, repeat(tables.cos, 1, heads.shape[1]), nl.bfloat16)
-    return [task(_add, (dst, cosines, sines))]
+    return [binary_task(_add, dst, [cosines, sines])]

@@ -35,7 +35,16 @@ from nkilib.kernels.matmul.tiling import (
 from nkilib.kernels.tile.formats import is_fp8
 from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, own_range
 from nkilib.kernels.tile.integers import ceil_div, share
-from nkilib.kernels.tile.tasks import PipelineStep, Task, interleave, pause, prefetched, run, task
+from nkilib.kernels.tile.tasks import (
+    PipelineStep,
+    Task,
+    binary_task,
+    interleave,
+    pause,
+    prefetched,
+    run,
+    task,
+)
 from nkilib.kernels.tile.transpose import slice_spans, slices_of
 from nkilib.kernels.tile.types import Span, Tensor
 
@@ -129,7 +138,7 @@ def _panel_pieces(
                     block.inputs[chunk][tile].tile, (first, first + rows[1] - rows[0])
                 )
                 product = products[tile][(part[0] + start - columns[0]) // BANK]
-                finish = task(evict, (product, panel)) if rows[1] == depth_of(matrix) else None
+                finish = binary_task(evict, product, panel) if rows[1] == depth_of(matrix) else None
                 piece.work.append(terms_task(product, _terms(inputs, moving), finish))
         pieces.append(piece)
     pieces[0].loads.extend(panel_rows.loads)

@@ -132,9 +132,8 @@ def load_step(tile: QKVTile) -> PipelineStep:
     return step
 
 
-def _evict(work: tuple[Product, QKVTile]) -> None:
+def _evict(product: Product, tile: QKVTile) -> None:
     """V leaves PSUM as it is, and Q and K through their hook."""
-    product, tile = work
     source = tile.source
     d_head = source.shape.d_head
     width = product.stop - product.start

@@ -7,7 +7,7 @@ import nki.language as nl
 
 from nkilib.kernels.tile.elementwise import converted, fill
 from nkilib.kernels.tile.hardware import TILE, core_index, is_gen2, sbuf
-from nkilib.kernels.tile.tasks import Task, indexed_task, task
+from nkilib.kernels.tile.tasks import Task, binary_task, task
 from nkilib.kernels.tile.types import Scalar, Tensor
 
 
@@ -77,13 +77,9 @@ def as_bulk(copies: list[Task]) -> list[Task]:
     """Keep `dma_task`s off GpSimd's queue, where gathers would have to wait for all of them."""
     tasks = []
     for copy in copies:
-        tasks.append(Task(_bulk_dma, copy.argument, None, copy.weight))
+        tasks.append(Task(_bulk_dma, copy.arguments, copy.weight))
     return tasks
 
 
-def _fill(tile: Tensor, value: int) -> None:
-    fill(tile, float(value))
-
-
-def fill_task(tile: Tensor, value: int) -> Task:
-    return indexed_task(_fill, tile, value)
+def fill_task(tile: Tensor, value: float) -> Task:
+    return binary_task(fill, tile, float(value))

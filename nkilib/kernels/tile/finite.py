@@ -13,24 +13,25 @@ import nki.language as nl
 from nkilib.kernels.tile.elementwise import iota, scalar_op
 from nkilib.kernels.tile.hardware import sbuf
 from nkilib.kernels.tile.integers import ceil_div
-from nkilib.kernels.tile.types import DType, Operator, Tensor
+from nkilib.kernels.tile.types import DType, Tensor
 
 _LIMIT_SQUARED = 1.2089258196146292e24  # 2^80
 LIMIT_BITS = 21376.0  # 0x5380: 2^40 in bf16
 _HUGE = 1e30  # its square overflows
 _TINY = 1e-30
+_FLOAT32_MAX = 3.4e38
 _COLUMNS_AT_ONCE = 2048  # bounds the results that nobody reads
 
 
-def _row_sums(tile: Tensor, op: Operator, scale: float) -> Tensor:
-    """The sums of op(tile * scale) for a [P, n] tile, on the Scalar engine."""
+def _sums_of_squares(tile: Tensor, scale: float) -> Tensor:
+    """For each row of a [P, n] tile times `scale`, on the Scalar engine."""
     rows, width = tile.shape
     sums = sbuf((rows, ceil_div(width, _COLUMNS_AT_ONCE)), nl.float32)
     for index in range(sums.shape[1]):
         part = tile[:, index * _COLUMNS_AT_ONCE : min(width, (index + 1) * _COLUMNS_AT_ONCE)]
         nisa.activation(
             dst=sbuf(part.shape, nl.bfloat16),
-            op=op,
+            op=nl.square,
             data=part,
             scale=scale,
             reduce_op=nl.add,
@@ -46,13 +47,15 @@ def _row_sums(tile: Tensor, op: Operator, scale: float) -> Tensor:
 
 def bounded_rows(tile: Tensor) -> Tensor:
     """A row mask, [P, 1] int32: all bits set where a row's norm is below 2^40, and else none."""
-    total = _row_sums(tile, nl.square, 1.0)
+    total = _sums_of_squares(tile, 1.0)
     return scalar_op(total, nl.less, _LIMIT_SQUARED, nl.multiply, -1.0, nl.int32)
 
 
 def _finite_rows(tile: Tensor) -> Tensor:
     """The row mask of the finite rows, whose squares are scaled down so as not to overflow."""
-    return scalar_op(_row_sums(tile, nl.square, _TINY), nl.less, _HUGE, nl.multiply, -1.0, nl.int32)
+    return scalar_op(
+        _sums_of_squares(tile, _TINY), nl.less, _FLOAT32_MAX, nl.multiply, -1.0, nl.int32
+    )
 
 
 def mask_rows(dst: Tensor, src: Tensor, mask: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 Each engine runs its instructions in order, so two stages overlap only if their instructions
 alternate in the program. A task is a call that has been put off. NKI has no closures, so it keeps
-its function and its argument apart.
+its function and its arguments apart.
 """
 
 from collections.abc import Callable
@@ -10,14 +10,13 @@ from dataclasses import dataclass
 
 import nki.language as nl
 
-from nkilib.kernels.tile.types import T
+from nkilib.kernels.tile.types import T, U
 
 
 @dataclass
 class Task(nl.NKIObject):
     function: Callable[..., None] | None  # None for a pause
-    argument: object
-    index: int | None  # a second argument, if the function takes one
+    arguments: tuple[object, ...]  # one or two
     weight: int  # its share of its list's time, in any unit
 
 
@@ -30,13 +29,17 @@ class PipelineStep(nl.NKIObject):
 
 
 def task(function: Callable[[T], None], argument: T, weight: int = 1) -> Task:
-    return Task(function, argument, None, weight)
+    return Task(function, (argument,), weight)
 
 
 def indexed_task(
     function: Callable[[T, int], None], argument: T, index: int, weight: int = 1
 ) -> Task:
-    return Task(function, argument, index, weight)
+    return Task(function, (argument, index), weight)
+
+
+def binary_task(function: Callable[[T, U], None], first: T, second: U, weight: int = 1) -> Task:
+    return Task(function, (first, second), weight)
 
 
 def indexed_tasks(function: Callable[[T, int], None], argument: T, count: int) -> list[Task]:
@@ -49,16 +52,16 @@ def indexed_tasks(function: Callable[[T, int], None], argument: T, count: int) -
 
 def pause(weight: int) -> Task:
     """A task that only takes up its share of a list, to leave time for a slow result."""
-    return Task(None, None, None, weight)
+    return Task(None, (), weight)
 
 
 def run(tasks: list[Task]) -> None:
     for item in tasks:
         function = item.function
-        if function != None and item.index == None:
-            function(item.argument)
+        if function != None and len(item.arguments) == 1:
+            function(item.arguments[0])
         elif function != None:
-            function(item.argument, item.index)
+            function(item.arguments[0], item.arguments[1])
 
 
 def between(items: list[T], start: int, stop: int) -> list[T]:

@@ -17,6 +17,7 @@ Scalar = Tensor | float  # a constant, or one value per partition as [P, 1]
 Span = tuple[int, int]  # start, stop
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 def known(value: T | None) -> T:
