@@ -1,6 +1,5 @@
 """Pass 1 of the two-pass softmax: find or estimate the row max, and lay it out for a matmul."""
 
-
 import nki.isa as nisa
 import nki.language as nl
 

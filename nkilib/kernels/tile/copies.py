@@ -7,7 +7,7 @@ import nki.language as nl
 
 from nkilib.kernels.tile.elementwise import converted, fill
 from nkilib.kernels.tile.hardware import TILE, core_index, is_gen2, sbuf
-from nkilib.kernels.tile.tasks import Task, indexed_task, task
+from nkilib.kernels.tile.tasks import Task, binary_task, task
 from nkilib.kernels.tile.types import Scalar, Tensor
 
 
@@ -77,13 +77,9 @@ def dma_task(dst: Tensor, src: Tensor) -> Task:
     return task(_dma, TileCopy(dst, src))
 
 
-def _exchange_pair(tiles: tuple[Tensor, Tensor]) -> None:
-    _exchange(tiles[0], tiles[1])
-
-
 def exchange_task(dst: Tensor, src: Tensor) -> Task:
     """Send `src` to the other core's `dst`, and receive its `src`."""
-    return task(_exchange_pair, (dst, src))
+    return binary_task(_exchange, dst, src)
 
 
 def as_bulk(copies: list[Task]) -> list[Task]:
@@ -93,14 +89,10 @@ def as_bulk(copies: list[Task]) -> list[Task]:
     """
     tasks = []
     for copy in copies:
-        is_copy = isinstance(copy.argument, TileCopy)
-        tasks.append(Task(_bulk_dma, copy.argument, None, copy.weight) if is_copy else copy)
+        is_copy = len(copy.arguments) == 1 and isinstance(copy.arguments[0], TileCopy)
+        tasks.append(Task(_bulk_dma, copy.arguments, copy.weight) if is_copy else copy)
     return tasks
 
 
-def _fill(tile: Tensor, value: int) -> None:
-    fill(tile, float(value))
-
-
-def fill_task(tile: Tensor, value: int) -> Task:
-    return indexed_task(_fill, tile, value)
+def fill_task(tile: Tensor, value: float) -> Task:
+    return binary_task(fill, tile, float(value))
