@@ -38,6 +38,7 @@ def test_decode_of_one_to_eight_tokens(launcher, workload):
         (64, 1, 128, "e4m3"),
         (64, 8, 128, "e4m3"),
         (64, 2, 0, "e4m3"),
+        (256, 1, 128, "e4m3"),
     ],
 )
 def test_decode_batches_with_a_prior_each(launcher, batch, tokens, window, cache_dtype):
@@ -113,6 +114,13 @@ def test_decode_of_one_long_sequence(launcher, workload):
 def test_decode_of_long_contexts(launcher, workload):
     """Scores are key-major, and several sequences share a softmax."""
     verify_tkg(launcher, workload)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_decode_when_later_chunks_score_far_less(launcher, batch):
+    """The row max must carry from chunk to chunk, or rescaling overflows."""
+    workload = replace(STEP, batch=batch, prior=40, window=0, block_size=16, table_width=400)
+    verify_tkg(launcher, build_arguments(replace(workload, sink=False)))
 
 
 @each_workload(

@@ -28,7 +28,7 @@ LIMITS = {  # the kernels, the change to TINY, and what the message must hold
         ["5,000,000 instructions"],
     ),
     "decode-tokens": ((swa_fused_tkg,), {"tokens": 9}, ["hidden_states", "8", "swa_fused_cte"]),
-    "decode-batch": ((swa_fused_tkg,), {"batch": 129}, ["hidden_states", "128"]),
+    "decode-batch": ((swa_fused_tkg,), {"batch": 257}, ["hidden_states", "256"]),
     "decode-batch-tokens": ((swa_fused_tkg,), {"batch": 65, "tokens": 8}, ["hidden_states", "512"]),
     "decode-group": ((swa_fused_tkg,), {"q_heads": 129}, ["num_q_heads", "128"]),
     "decode-sbuf": (

@@ -43,7 +43,8 @@ from nkilib.kernels.softmax.online import PIPELINE_DEPTH, SoftmaxPipeline
 from nkilib.kernels.softmax.split_kv import lowest_row_max, merged_with_other_core
 from nkilib.kernels.softmax.state import KeySegment, KVChunk, OnlineSoftmax, ValueRuns, softmax_step
 from nkilib.kernels.spec.heads import HeadRange
-from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, sbuf
+from nkilib.kernels.tile.elementwise import scalar_op
+from nkilib.kernels.tile.hardware import BANK, HALF_TILE, TILE, is_gen2, sbuf
 from nkilib.kernels.tile.integers import ceil_div
 from nkilib.kernels.tile.tasks import run, task
 from nkilib.kernels.tile.tensor_engine import least_columns
@@ -94,7 +95,9 @@ class DecodeAttention(nl.NKIObject):
     # Constants in SBUF.
     byte_tokens: Tensor | None = None
     identity: Tensor | None = None  # on trn1, for narrow transposes and packed keys
-    numbers: Tensor | None = None  # for masks
+    negated_identity: Tensor | None = None  # on trn1, for masks
+    numbers: Tensor | None = None  # likewise
+    new_mask: Mask | None = None  # of a whole query tile, if all have the same
 
 
 def _plan_attention(qkv: DecodeQKV, plan: DecodePlan, output: Tensor) -> DecodeAttention:
@@ -134,7 +137,8 @@ def _begin_look_up(attention: DecodeAttention, item: WorkItem) -> int:
     tiles = attention.tiles
     chunk = item.query_tile * tiles.plan.chunks + item.index
     if chunk < attention.looked_up[0] or chunk >= attention.looked_up[1]:
-        stop = min(chunk + _CHUNKS_PER_LOOKUP, tiles.count * tiles.plan.chunks)
+        most = min(_CHUNKS_PER_LOOKUP, TILE // tiles.plan.tile_sequences)  # a partition for each
+        stop = min(chunk + most, tiles.count * tiles.plan.chunks)
         attention.found = look_up_runs(tiles, chunk, stop)
         attention.looked_up = (chunk, stop)
     return chunk - attention.looked_up[0]
@@ -147,6 +151,10 @@ def _find_indices(attention: DecodeAttention) -> None:
     plan = tiles.plan
     if is_gen2():
         attention.identity = identity_matrix(TILE, nl.bfloat16)
+        if len(attention.items) > 1:
+            attention.negated_identity = scalar_op(
+                attention.identity, nl.multiply, -1.0, dtype=nl.bfloat16
+            )
     if plan.runs > 0:
         _begin_look_up(attention, attention.items[0])
         attention.byte_tokens = byte_tokens(tiles.cache.layout, plan.run)
@@ -179,9 +187,9 @@ def _clean_item(attention: DecodeAttention, item: WorkItem) -> None:
     clean(runs, known(attention.byte_tokens))
     if attention.tiles.plan.tile_sequences > 1:
         # Later chips transpose and mask without arithmetic, so there a bad key harms no one else.
-        for cleaned in [runs.keys, runs.values] if is_gen2() else [runs.values]:
-            mask = zero_bad_runs(cleaned, runs.layout.dtype)
-            note_bad_runs(known(attention.bad), mask, item.tokens)
+        cleaned = known(runs.cleaned)
+        mask = zero_bad_runs(cleaned if is_gen2() else cleaned[:, 1:], runs.layout.dtype)
+        note_bad_runs(known(attention.bad), mask, item.tokens)
 
 
 def _row_count(attention: DecodeAttention, item: WorkItem) -> int:
@@ -203,6 +211,18 @@ def _mask(
     )
 
 
+def _new_mask(attention: DecodeAttention, item: WorkItem, width: int) -> Mask:
+    """Query tiles that are full of whole sequences all have the same."""
+    tiles = attention.tiles
+    is_usual = width == tiles.plan.tile_tokens and width % tiles.shape.tokens == 0
+    if is_usual and attention.new_mask != None:
+        return attention.new_mask
+    mask = _mask(attention, item, known(attention.rows).new, 0, width)
+    if is_usual:
+        attention.new_mask = mask
+    return mask
+
+
 def _prepare_item(attention: DecodeAttention, item: WorkItem) -> None:
     """Put an item's cleaned keys into its chunk, and make its masks. This needs no projection."""
     plan = attention.tiles.plan
@@ -214,8 +234,10 @@ def _prepare_item(attention: DecodeAttention, item: WorkItem) -> None:
         group.neg_sinks = row_sinks(attention.tiles, rows, sink, group.heads)
     start, stop = _new_keys(attention, item)
     if item.index == 0 and stop - start > 1:
-        item.new_mask = _mask(attention, item, rows.new, 0, stop - start)
+        item.new_mask = _new_mask(attention, item, stop - start)
     chunk.identity = attention.identity
+    if _row_count(attention, item) > HALF_TILE:  # rule R18
+        chunk.negated_identity = attention.negated_identity
     if item.gathered == None:
         return
     keys = transposed_keys(item.gathered.layout, item.gathered.keys, attention.identity)
@@ -298,7 +320,7 @@ def _attend(attention: DecodeAttention) -> None:
         if index + GATHERS_AHEAD < len(items):
             _gather_item(attention, items[index + GATHERS_AHEAD])
         tasks = pipeline.advance(step)
-        middle = len(tasks) * 2 // 3
+        middle = len(tasks) // 3
         if index + 1 < len(items):
             _clean_item(attention, items[index + 1])
         run(tasks[:middle])
@@ -331,4 +353,5 @@ def query_major_schedule(qkv: DecodeQKV, plan: DecodePlan, output: Tensor) -> At
         first_gathers=[task(_gather_first, attention)],
         prepare=[task(_prepare_first, attention)],
         attend=[task(_attend, attention)],
+        gathering=1,
     )

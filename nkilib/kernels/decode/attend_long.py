@@ -1,63 +1,56 @@
 """Decode's attention over long contexts, where a sequence has too few rows to fill the partitions.
 
-Scores are key-major. A query tile is one sequence, and a *stack* is a few query tiles that share
-the softmax's instructions. A work item is one chunk of one query tile. Its K goes through gather,
-clean, transpose and scores, a round each. Its V follows some rounds behind, so as to be clean when
-the softmax of the whole stack is done.
+Scores are key-major. A work item's K goes through gather, clean, transpose and scores, a round
+each. Its V follows some rounds behind, so as to be clean when the softmax of its stack is done.
 """
 
-from dataclasses import dataclass
-
-import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.decode.head_groups import GroupQKV, arrange_group, place_heads
 from nkilib.kernels.decode.plan import RUNS_AHEAD, AttentionSchedule, DecodePlan
 from nkilib.kernels.decode.qkv import DecodeQKV
-from nkilib.kernels.decode.query_tiles import QueryTiles, look_up_runs
+from nkilib.kernels.decode.query_tiles import QueryTiles, load_sinks
+from nkilib.kernels.decode.stacks import (
+    LongContext,
+    LongItem,
+    Stack,
+    find_runs,
+    make_constants,
+    plan_items,
+)
 from nkilib.kernels.paged.gather_runs import (
-    RunMapping,
-    byte_tokens,
     gather_plane,
     key_masks,
     key_tiles,
     live_bytes,
-    map_runs,
     masked_words,
     staged_masks,
     transposed_keys,
 )
 from nkilib.kernels.softmax.key_major import (
-    KeyMajorConstants,
+    SOFTMAX_STAGES,
     KeyMajorSoftmax,
-    KeyMajorStep,
     add_pv,
     begin_softmax,
-    key_major_constants,
     key_major_step,
     normalised,
     rescale_and_sum,
     score_tiles,
     sinks_as_scores,
-    softmax_tasks,
+    softmax_stage,
 )
 from nkilib.kernels.softmax.masks import PENALTY
 from nkilib.kernels.softmax.non_finite import (
-    BadTokens,
     add_poison,
-    no_bad_tokens,
     poison_by_token,
     without_bad_elements,
     zero_bad_features,
 )
 from nkilib.kernels.softmax.split_kv import merge_key_major
 from nkilib.kernels.spec.heads import HeadRange
-from nkilib.kernels.spec.window import look_back, prior_reach
 from nkilib.kernels.tile.copies import repeat
-from nkilib.kernels.tile.elementwise import fill, iota, scalar_op, scalar_tensor_op, tensor_op
-from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, psum, sbuf
-from nkilib.kernels.tile.indices import floor_divide
-from nkilib.kernels.tile.integers import ceil_div
+from nkilib.kernels.tile.elementwise import converted, fill, scalar_op, tensor_op
+from nkilib.kernels.tile.hardware import BANK, is_gen2, psum, sbuf
 from nkilib.kernels.tile.tasks import (
     Task,
     between,
@@ -68,127 +61,10 @@ from nkilib.kernels.tile.tasks import (
     task,
 )
 from nkilib.kernels.tile.tensor_engine import matmul
-from nkilib.kernels.tile.transpose import identity_matrix, tensor_transpose
-from nkilib.kernels.tile.types import Span, Tensor, known
+from nkilib.kernels.tile.transpose import tensor_transpose
+from nkilib.kernels.tile.types import Tensor, known
 
-_CHUNKS_PER_LOOKUP = 32
 _TILES_PER_TASK = 8
-
-
-@dataclass
-class LongContext(nl.NKIObject):
-    """What all work items share. The tiles are in SBUF."""
-
-    qkv: DecodeQKV
-    tiles: QueryTiles
-    output: Tensor
-    mappings: dict[str, RunMapping]  # by the first chunk of their look-up
-    groups: dict[str, GroupQKV]  # by their first KV head
-    bad: BadTokens | None = None  # None if a stack holds a single token
-    constants: KeyMajorConstants | None = None
-    identity: Tensor | None = None  # on trn1, for packed keys
-    byte_tokens: Tensor | None = None
-    slots: Tensor | None = None  # [128, 2, run, tokens]: a key's place in its run; less the token
-    causal: Tensor | None = None  # [new key, 1, token] of a stack: their mask
-
-
-@dataclass
-class Stack(nl.NKIObject):
-    heads: HeadRange
-    sequences: Span
-    tokens: Span  # among this core's
-    state: KeyMajorSoftmax | None = None
-    new_values: Tensor | None = None  # SBUF [tokens, KV heads * d]
-
-
-@dataclass
-class StackChunk(nl.NKIObject):
-    """One step of a stack's softmax. The first chunk has one more tile, for the new tokens."""
-
-    stack: Stack
-    index: int
-    step: KeyMajorStep | None = None
-
-
-@dataclass
-class LongItem(nl.NKIObject):
-    context: LongContext
-    chunk: StackChunk
-    sequence: int
-    rows: Span  # among the stack's
-    key_tiles: list[Tensor]  # SBUF [KV heads * d, runs], for each token of a run
-    mapping: RunMapping | None = None  # its own column
-    masks: Tensor | None = None  # see `live_bytes`
-    penalty: Tensor | None = None  # see `score_tiles`
-    keys: Tensor | None = None  # as gathered, and then as cleaned
-    values: Tensor | None = None
-    pv: Tensor | None = None  # PSUM [KV heads * d, rows]
-
-
-def _plan_items(context: LongContext) -> list[LongItem]:
-    shape = context.tiles.shape
-    plan = context.tiles.plan
-    rows = plan.rows_per_token * shape.tokens
-    items = []
-    first_tile, stop_tile = plan.query_tiles
-    for group in range(first_tile // shape.batch, ceil_div(stop_tile, shape.batch)):
-        count = plan.rows_per_token
-        heads = HeadRange(group * count, count, group * plan.kv_heads, plan.kv_heads)
-        end = min(shape.batch, stop_tile - group * shape.batch)
-        for first in range(max(0, first_tile - group * shape.batch), end, plan.stacked_tiles):
-            stop = min(end, first + plan.stacked_tiles)
-            tokens = (first * shape.tokens - plan.tokens[0], stop * shape.tokens - plan.tokens[0])
-            stack = Stack(heads, (first, stop), tokens)
-            for index in range(plan.own_chunks[0], plan.own_chunks[1]):
-                chunk = StackChunk(stack, index)
-                for place in range(stop - first):
-                    own = (place * rows, (place + 1) * rows)
-                    items.append(LongItem(context, chunk, first + place, own, []))
-    return items
-
-
-def _find_runs(item: LongItem) -> None:
-    tiles = item.context.tiles
-    mappings = item.context.mappings
-    chunk = (item.sequence - tiles.first) * tiles.plan.chunks + item.chunk.index
-    column = chunk % _CHUNKS_PER_LOOKUP
-    first = chunk - column
-    name = f"{first}"
-    if mappings.get(name) == None:
-        stop = min(first + _CHUNKS_PER_LOOKUP, tiles.count * tiles.plan.chunks)
-        found, priors = look_up_runs(tiles, first, stop)
-        mappings[name] = map_runs(tiles.shape, tiles.cache, tiles.plan.run, found, priors)
-    mapping = mappings[name]
-    own = slice(column, column + 1)
-    first_live = None if mapping.first_live == None else mapping.first_live[:, own]
-    item.mapping = RunMapping(mapping.rows[:, own], mapping.stop_live[:, own], first_live)
-
-
-def _causal_penalty(tokens: int, per_sequence: int) -> Tensor:
-    """New tokens see those of their own sequence, up to themselves."""
-    sequences = floor_divide(iota(tokens, tokens, 0, 0, 1), per_sequence)
-    before_own = scalar_tensor_op(
-        sequences, nl.multiply, float(per_sequence), nl.greater, iota(tokens, tokens, 0, 1, 0)
-    )
-    unseen = scalar_tensor_op(iota(tokens, tokens, 0, 1, -1), nl.greater, 0.0, nl.add, before_own)
-    return scalar_op(unseen, nl.multiply, PENALTY).expand_dim(1)
-
-
-def _make_constants(context: LongContext) -> None:
-    shape = context.tiles.shape
-    plan = context.tiles.plan
-    context.constants = key_major_constants()
-    if is_gen2():
-        context.identity = identity_matrix(TILE, nl.bfloat16)
-    context.byte_tokens = byte_tokens(context.tiles.cache.layout, plan.run)
-    context.slots = sbuf((TILE, 2, plan.run, shape.tokens), nl.float32)
-    nisa.iota(context.slots[:, 0], [[1, plan.run], [0, shape.tokens]])
-    slack = look_back(shape) - prior_reach(shape)  # by which `first_live` is later than the window
-    nisa.iota(context.slots[:, 1], [[1, plan.run], [-1, shape.tokens]], offset=slack)
-    tokens = plan.stacked_tiles * shape.tokens
-    context.causal = _causal_penalty(tokens, shape.tokens)
-    if tokens > 1:
-        context.bad = no_bad_tokens(plan.tokens[1] - plan.tokens[0], shape.tokens, tokens, 0)
 
 
 def _gather(item: LongItem, tensor: Tensor) -> Tensor:
@@ -198,8 +74,12 @@ def _gather(item: LongItem, tensor: Tensor) -> Tensor:
 
 
 def _gather_keys(item: LongItem) -> None:
-    _find_runs(item)
+    find_runs(item)
     item.keys = _gather(item, item.context.tiles.cache.given.k_cache)
+    stack = item.chunk.stack
+    sink = item.context.qkv.layer.variant.sink
+    if sink != None and item.rows[0] == 0 and item.chunk.index == 0:
+        stack.sinks = load_sinks(sink, stack.sequences, stack.heads)
 
 
 def _gather_values(item: LongItem) -> None:
@@ -243,19 +123,15 @@ def _group_qkv(context: LongContext, heads: HeadRange) -> GroupQKV:
     return context.groups[name]
 
 
-def _begin_stack(context: LongContext, stack: Stack, has_sinks: bool) -> KeyMajorSoftmax:
+def _begin_stack(context: LongContext, stack: Stack) -> KeyMajorSoftmax:
     shape = context.tiles.shape
     variant = context.qkv.layer.variant
     heads = stack.heads
-    first, stop = stack.sequences
-    sinks = None
-    if has_sinks and variant.sink != None:
-        source = variant.sink[first:stop, heads.first_q : heads.first_q + heads.q_count]
-        loaded = sbuf((TILE, stop - first, heads.q_count), nl.float32)
-        nisa.dma_copy(dst=loaded, src=repeat(source, 0, TILE))
-        by_token = scalar_op(repeat(loaded, 2, shape.tokens), nl.multiply, 1.0)
-        sinks = by_token.flatten_dims(1, 3)
-    row_max = sinks_as_scores(variant, sinks, (stop - first) * shape.tokens * heads.q_count)
+    sinks = stack.sinks
+    if sinks != None and shape.tokens > 1:
+        sinks = converted(repeat(sinks, 2, shape.tokens), nl.float32).flatten_dims(2, 3)
+    rows = (stack.tokens[1] - stack.tokens[0]) * heads.q_count
+    row_max = sinks_as_scores(variant, None if sinks == None else sinks.flatten_dims(1, 2), rows)
     return begin_softmax(variant, known(context.constants), row_max, heads.kv_count * shape.d_head)
 
 
@@ -281,7 +157,7 @@ def _begin_step(item: LongItem) -> None:
     stack = chunk.stack
     is_first = chunk.index == plan.own_chunks[0]
     if is_first:
-        stack.state = _begin_stack(item.context, stack, chunk.index == 0)
+        stack.state = _begin_stack(item.context, stack)
     tiles = plan.run + 1 if chunk.index == 0 else plan.run
     chunk.step = key_major_step(known(stack.state), plan.chunk_runs, tiles, is_first)
     if chunk.index == 0:
@@ -353,10 +229,15 @@ def _pv_tasks(item: LongItem) -> list[Task]:
     return tasks
 
 
+def _value_lag(plan: DecodePlan) -> int:
+    """Rounds from an item's transposes to its P V: all its stack is scored, and the softmax run."""
+    return plan.stacked_tiles + SOFTMAX_STAGES + 1
+
+
 def _run_round(items: list[LongItem], index: int) -> None:
     """The round in which item `index` is transposed."""
     plan = items[0].context.tiles.plan
-    lagging = index - plan.stacked_tiles - 2  # the item whose P V is due
+    lagging = index - _value_lag(plan)  # the item whose P V is due
     for item in between(items, index + RUNS_AHEAD, index + RUNS_AHEAD + 1):
         _gather_keys(item)
     for item in between(items, lagging + RUNS_AHEAD, lagging + RUNS_AHEAD + 1):
@@ -373,23 +254,31 @@ def _run_round(items: list[LongItem], index: int) -> None:
         tasks = interleave(tasks, _pv_tasks(item))
     for item in between(items, index - 1, index):
         tasks = interleave(tasks, _score_tasks(item))
-    for item in between(items, index - 2, index - 1):
-        if _ends_step(item):
-            tasks = interleave(softmax_tasks(known(item.chunk.step)), tasks)
+    for stage in range(SOFTMAX_STAGES - 1, -1, -1):
+        for item in between(items, index - 2 - stage, index - 1 - stage):
+            if _ends_step(item):
+                tasks = interleave(softmax_stage(known(item.chunk.step), stage), tasks)
     run(interleave(tasks, cleaning))
 
 
-def _attend(items: list[LongItem]) -> None:
-    context = items[0].context
+def _zero_bad_queries(context: LongContext) -> None:
+    """trn1's transposes would spread a bad query's row max."""
     shape = context.tiles.shape
-    plan = context.tiles.plan
-    if context.bad != None and is_gen2():  # trn1's transposes would spread a bad query's row max
+    if context.bad != None and is_gen2():
         zero_bad_features(context.bad, context.qkv.heads, shape.q_heads * shape.d_head)
-    for index in range(1, len(items) + plan.stacked_tiles + 2):
-        _run_round(items, index)
+
+
+def _poison_bad_tokens(context: LongContext) -> None:
+    first, stop = context.tiles.plan.tokens
     if context.bad != None:
-        own = context.output[:, :, plan.tokens[0] : plan.tokens[1]]
-        add_poison(own, poison_by_token(context.bad))
+        add_poison(context.output[:, :, first:stop], poison_by_token(context.bad))
+
+
+def _rounds(items: list[LongItem], first: int, stop: int) -> list[Task]:
+    tasks = []
+    for index in range(first, stop):
+        tasks.append(indexed_task(_run_round, items, index))
+    return tasks
 
 
 def key_major_schedule(qkv: DecodeQKV, plan: DecodePlan, output: Tensor) -> AttentionSchedule:
@@ -399,14 +288,12 @@ def key_major_schedule(qkv: DecodeQKV, plan: DecodePlan, output: Tensor) -> Atte
         first, stop = 0, shape.batch
     tiles = QueryTiles(shape, plan, qkv.layer.cache, first % shape.batch, stop - first)
     context = LongContext(qkv, tiles, output, {}, {})
-    items = _plan_items(context)
+    items = plan_items(context)
+    attend = [task(_zero_bad_queries, context)] + _rounds(items, 1, len(items) + _value_lag(plan))
     return AttentionSchedule(
-        find_indices=[task(_find_runs, items[0]), task(_make_constants, context)],
-        first_gathers=[indexed_task(_run_round, items, -RUNS_AHEAD)],
-        prepare=indexed_tasks(_run_early_round, items, RUNS_AHEAD),
-        attend=[task(_attend, items)],
+        find_indices=[task(find_runs, items[0]), task(make_constants, context)],
+        first_gathers=_rounds(items, -RUNS_AHEAD, 1 - RUNS_AHEAD),
+        prepare=_rounds(items, 1 - RUNS_AHEAD, 1),
+        attend=attend + [task(_poison_bad_tokens, context)],
+        gathering=len(attend) - RUNS_AHEAD,
     )
-
-
-def _run_early_round(items: list[LongItem], index: int) -> None:
-    _run_round(items, index + 1 - RUNS_AHEAD)

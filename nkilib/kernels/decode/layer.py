@@ -1,7 +1,8 @@
 """One decode step of a layer, in the order that keeps the DMA engines busy.
 
 The weights bound a decode step, so their loads go first and the output projection's follow at
-once. What needs no weights (indices, gathers, the first cached keys) is done while they arrive.
+once, unless the cache outweighs them. What needs no weights (indices, gathers, the first cached
+keys) is done while they arrive.
 """
 
 import nki.isa as nisa
@@ -20,7 +21,7 @@ from nkilib.kernels.tile.copies import as_bulk, from_other_core
 from nkilib.kernels.tile.elementwise import converted, fill
 from nkilib.kernels.tile.hardware import TILE, core_count, core_index, own_range, sbuf
 from nkilib.kernels.tile.integers import ceil_div
-from nkilib.kernels.tile.tasks import prefetched, run
+from nkilib.kernels.tile.tasks import between, prefetched, run
 from nkilib.kernels.tile.types import Tensor
 
 _EXCHANGE_ELEMENTS = 4096  # per partition, at once
@@ -62,8 +63,9 @@ def decode_layer(layer: FusedLayer, output: Tensor) -> None:
     output_steps = resident_input_steps(
         output, attention, layer.out.weight, layer.out.bias, own_range(shape.hidden)
     )
-    for step in output_steps:
-        step.loads = as_bulk(step.loads)
+    if not plan.gathers_first:  # otherwise they stay in the gathers' queue, behind them
+        for step in output_steps:
+            step.loads = as_bulk(step.loads)
     projection = prefetched(qkv_steps, plan.qkv_pieces_ahead)
     output_projection = prefetched(output_steps, plan.output_pieces_ahead)
 
@@ -72,12 +74,17 @@ def decode_layer(layer: FusedLayer, output: Tensor) -> None:
     load_scales(cache)
     # Few gathers yet: GpSimd must be free when the cores exchange their projections.
     run(schedule.first_gathers)
-    run(projection.work[:-1] + output_projection.loads)
+    run(projection.work[:-1])
+    if not plan.gathers_first:
+        run(output_projection.loads)
     run(schedule.prepare)
     run(projection.work[-1:])
     if core_count() > 1:
         fill(attention, 0.0)
-    run(schedule.attend)
+    run(between(schedule.attend, 0, schedule.gathering))
+    if plan.gathers_first:
+        run(output_projection.loads)
+    run(between(schedule.attend, schedule.gathering, len(schedule.attend)))
     slots = find_slots(shape, cache, plan.written)
     if core_count() > 1:
         exchange_attention(cache, attention, plan.is_split)

@@ -3,7 +3,7 @@
 A *head group* is one KV head, or two narrow ones side by side, with their query heads. A *query
 tile* has a row for each token and query head of a head group, for as many tokens as fit. Its keys
 are gathered in *runs* of consecutive tokens, one run to a partition, and a *chunk* is up to 128
-runs.
+runs. Long contexts have key-major scores, and short ones query-major scores.
 """
 
 from dataclasses import dataclass
@@ -29,12 +29,13 @@ GATHERS_AHEAD = 4  # chunks
 
 # Key-major scores.
 _LEAST_KEY_MAJOR_REACH = 512
-_MOST_KEY_MAJOR_ROWS = 64  # of a sequence; with more, query-major scores fill the partitions
+_MOST_KEY_MAJOR_ROWS = 32  # of a sequence; with more, query-major scores fill the partitions
 _MOST_RUN_BYTES = 8192  # of a head group's K or V
 _STACK_SCORES = 1024  # per partition: enough to outweigh a softmax step's small instructions
-_LEAST_STEPS = 4  # for the pipeline to overlap
+_DRAIN_ITEMS = 2  # what filling and emptying the pipeline costs
+_LEAST_STEPS = 2  # for the pipeline to overlap
 LEAST_CHUNK_RUNS = 16  # and so the most new tokens of a stack, which take a partition each
-RUNS_AHEAD = 3  # gathers of K in flight, and as many of V
+RUNS_AHEAD = 2  # gathers of K in flight, and as many of V
 
 # SBUF per partition.
 _QKV_PIECE_BYTES = 7680
@@ -62,6 +63,7 @@ class DecodePlan(nl.NKIObject):
     written: Span  # the sequences, among them, whose K and V it stores
     qkv_pieces_ahead: int  # of weights in flight
     output_pieces_ahead: int
+    gathers_first: bool  # they outweigh the output weights, whose loads therefore wait for them
 
 
 @dataclass
@@ -72,6 +74,7 @@ class AttentionSchedule(nl.NKIObject):
     first_gathers: list[Task]
     prepare: list[Task]  # what else needs no projection
     attend: list[Task]
+    gathering: int  # how many tasks of `attend` it takes to start the last gather
 
 
 def _group_kv_heads(shape: Geometry) -> int:
@@ -126,14 +129,18 @@ def _pipeline_bytes(run: int, is_packed: bool) -> int:
     return run * TILE * ((2 * GATHERS_AHEAD + 7) * (1 if is_packed else 2) + 28)
 
 
+def _sequence_rows(shape: Geometry) -> int:
+    return _group_kv_heads(shape) * group_size(shape) * shape.tokens
+
+
 def _run_bytes(shape: Geometry, cache: CacheLayout, run: int) -> int:
     return run * _group_kv_heads(shape) * shape.d_head * element_bytes(cache.dtype)
 
 
 def _key_major_bytes(shape: Geometry, cache: CacheLayout, run: int) -> int:
-    """As `_pipeline_bytes`: K and V as gathered and cleaned, K transposed, and three steps."""
-    scores = max(_STACK_SCORES, run * _group_kv_heads(shape) * group_size(shape) * shape.tokens)
-    return (2 * RUNS_AHEAD + 3) * _run_bytes(shape, cache, run) + 3 * run * TILE + 14 * scores
+    """As `_pipeline_bytes`: K and V as gathered and cleaned, K transposed, and the steps."""
+    scores = max(_STACK_SCORES, run * _sequence_rows(shape))
+    return (2 * RUNS_AHEAD + 5) * _run_bytes(shape, cache, run) + 3 * run * TILE + 24 * scores
 
 
 def _key_major_cost(shape: Geometry, run: int, cores: int) -> float:
@@ -142,17 +149,18 @@ def _key_major_cost(shape: Geometry, run: int, cores: int) -> float:
     gathers = 2 * (_group_kv_heads(shape) if is_gen2() else 1)
     gathering = gathers * (0.6 + 0.01 * _runs(shape, run) / chunks)
     items = ceil_div(chunks * shape.batch * shape.kv_heads // _group_kv_heads(shape), cores)
-    return (items + 1) * max(gathering, 1.5 + 0.17 * run)
+    computing = 1.5 + run * (0.05 + 0.005 * _sequence_rows(shape))
+    return (items + _DRAIN_ITEMS) * max(gathering, computing)
 
 
 def _key_major_run(shape: Geometry, cache: CacheLayout, spare: int, cores: int) -> int:
     """The best length of run for key-major scores; 0 if query-major ones serve better."""
-    rows = _group_kv_heads(shape) * group_size(shape) * shape.tokens
-    if prior_reach(shape) < _LEAST_KEY_MAJOR_REACH or rows > _MOST_KEY_MAJOR_ROWS:
+    if prior_reach(shape) < _LEAST_KEY_MAJOR_REACH or _sequence_rows(shape) > _MOST_KEY_MAJOR_ROWS:
         return 0
     best = 0
     for run in (8, 16, 32, 64):
-        fits = _key_major_bytes(shape, cache, run) + 2 * _OUTPUT_PIECE_BYTES <= spare
+        pipeline = _key_major_bytes(shape, cache, run)
+        fits = max(pipeline, _PANEL_BYTES + pipeline // 2) + 2 * _OUTPUT_PIECE_BYTES <= spare
         is_short = cache.block_size % run == 0 and _run_bytes(shape, cache, run) <= _MOST_RUN_BYTES
         cost = _key_major_cost(shape, run, cores)
         if fits and is_short and (best == 0 or cost < _key_major_cost(shape, best, cores)):
@@ -239,8 +247,13 @@ def plan_decode(shape: Geometry, cache: CacheLayout, core: int, cores: int) -> D
             min(shape.batch, ceil_div(stop * tokens, shape.tokens)),
         )
         written = (ceil_div(first * tokens, shape.tokens), own[1])
+    gathered = 2.0 * shape.batch * shape.kv_heads * runs * run * element_bytes(cache.dtype)  # per d
+    gathers_first = is_key_major and gathered > 2.0 * shape.q_heads * shape.hidden
     qkv_room = spare - _PANEL_BYTES - _staging_bytes(shape) - pipeline // 4
-    output_room = spare - max(pipeline, _PANEL_BYTES + pipeline // 4)
+    prepared = pipeline // 2 if is_key_major else pipeline // 4  # before Q is ready
+    output_room = spare - max(pipeline, _PANEL_BYTES + prepared)
+    if gathers_first:  # the keys are done with by then
+        output_room = spare - pipeline * 2 // 3
     return DecodePlan(
         kv_heads=kv_heads,
         rows_per_token=rows,
@@ -256,6 +269,7 @@ def plan_decode(shape: Geometry, cache: CacheLayout, core: int, cores: int) -> D
         own_chunks=share(chunks, core, cores) if splits_keys else (0, chunks),
         tokens=(own[0] * shape.tokens, own[1] * shape.tokens),
         written=written,
+        gathers_first=gathers_first,
         qkv_pieces_ahead=max(1, min(5, qkv_room // _QKV_PIECE_BYTES - 1)),
         output_pieces_ahead=max(1, min(12, output_room // _OUTPUT_PIECE_BYTES - 1)),
     )

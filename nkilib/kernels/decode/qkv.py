@@ -20,6 +20,7 @@ from nkilib.kernels.tile.copies import as_bulk, dma_task, fill_task, from_other_
 from nkilib.kernels.tile.hardware import BANK, TILE, core_count, own_range, psum, sbuf
 from nkilib.kernels.tile.integers import ceil_div
 from nkilib.kernels.tile.tasks import PipelineStep, indexed_task, run, task
+from nkilib.kernels.tile.tensor_engine import matmul
 from nkilib.kernels.tile.transpose import feature_stack, slice_spans
 from nkilib.kernels.tile.types import Span, Tensor, known
 
@@ -60,9 +61,27 @@ class QKVPanel(nl.NKIObject):
     received: Tensor | None = None  # the other core's sums
 
 
+def _add_narrow_piece(panel: QKVPanel, piece: int) -> None:
+    """For few tokens, all a piece's products fit one bank side by side, and are summed at once."""
+    width, tiles, tokens = panel.sums.shape
+    slices = panel.pieces[piece]
+    bank = psum((width, tiles, len(slices), tokens))
+    for index in range(len(slices)):
+        weights, inputs = slices[index]
+        for tile in range(tiles):
+            matmul(bank[:, tile, index, :], weights[:, tile * width : (tile + 1) * width], inputs)
+    sums = panel.sums if piece == 0 else sbuf(panel.sums.shape, nl.float32)
+    nisa.tensor_reduce(dst=sums, op=nl.add, data=bank.permute((0, 1, 3, 2)), axis=3)
+    if piece > 0:
+        nisa.tensor_tensor(dst=panel.sums, data1=sums, data2=panel.sums, op=nl.add)
+
+
 def _add_piece(panel: QKVPanel, piece: int) -> None:
     width, tiles, tokens = panel.sums.shape
     slices = panel.pieces[piece]
+    if len(slices) > 1 and tiles > 2 and tiles * len(slices) * tokens <= BANK:
+        _add_narrow_piece(panel, piece)
+        return
     # Only the results of single matmuls may share a bank (rule R1).
     step = BANK // tokens if len(slices) == 1 else 1
     for first in range(0, tiles, step):

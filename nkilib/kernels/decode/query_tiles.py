@@ -31,6 +31,7 @@ from nkilib.kernels.tile.integers import ceil_div
 from nkilib.kernels.tile.types import Span, Tensor, known
 
 _MOST_ENTRIES = 2048  # past this, loading them into every partition costs more than gathers
+_FEW_ENTRIES = 512  # loading them all is quicker than picking some first
 _GATHERS_PER_TABLE_LOAD = 2  # what it costs to load whole rows of the table
 
 
@@ -83,7 +84,7 @@ def _load_table(tiles: QueryTiles, first_chunk: int, stop_chunk: int) -> BatchTa
     gathers = _GATHERS_PER_TABLE_LOAD if count == cache.width else batch_table_gathers(count)
     if stop_chunk - first_chunk <= gathers or (stop - first) * count > _MOST_ENTRIES:
         return None
-    if count == cache.width:
+    if count == cache.width or (stop - first) * cache.width <= _FEW_ENTRIES:
         return load_whole_rows(cache, (first, stop))
     priors = priors_of(cache, iota(indexed_rows(stop - first), 1, first, 1, 0))
     return load_batch_table(cache, (first, stop), _first_run_start(tiles, priors), count)
@@ -167,14 +168,19 @@ def find_row_indices(tiles: QueryTiles, has_sinks: bool) -> RowIndices:
     return indices
 
 
+def load_sinks(sink: Tensor, sequences: Span, heads: HeadRange) -> Tensor:
+    """SBUF [128, sequences, query heads], alike in all partitions."""
+    source = sink[sequences[0] : sequences[1], heads.first_q : heads.first_q + heads.q_count]
+    sinks = sbuf((TILE, source.shape[0], heads.q_count), nl.float32)
+    nisa.dma_copy(dst=sinks, src=repeat(source, 0, TILE))
+    return sinks
+
+
 def row_sinks(
     tiles: QueryTiles, indices: RowIndices, sink: Tensor | None, heads: HeadRange
 ) -> Tensor:
     """Negated sinks of a head group, as [128 (row), query tiles]."""
     if sink == None:
         return negated_sinks(None, tiles.count)
-    first, stop = _sequences(tiles, tiles.first, tiles.first + tiles.count)
-    source = sink[first:stop, heads.first_q : heads.first_q + heads.q_count]
-    sinks = sbuf((TILE, stop - first, heads.q_count), nl.float32)
-    nisa.dma_copy(dst=sinks, src=repeat(source, 0, TILE))
+    sinks = load_sinks(sink, _sequences(tiles, tiles.first, tiles.first + tiles.count), heads)
     return negated_sinks(take_along(sinks.flatten_dims(1, 2), known(indices.sinks)), tiles.count)

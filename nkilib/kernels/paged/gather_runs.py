@@ -63,6 +63,7 @@ class GatheredRuns(nl.NKIObject):
     values: Tensor  # likewise; once cleaned, [runs, run, KV heads * d]
     stop_live: Tensor  # SBUF [runs, 1]; see `RunMapping`
     first_live: Tensor | None
+    cleaned: Tensor | None = None  # int32 [runs, K and V, words]: where both lie once cleaned
 
 
 def gather_plane(
@@ -97,10 +98,10 @@ def byte_tokens(layout: CacheLayout, run: int) -> Tensor:
     return tile
 
 
-def masked_words(raw: Tensor, mask: Tensor) -> Tensor:
+def masked_words(raw: Tensor, mask: Tensor, room: Tensor | None = None) -> Tensor:
     """[runs, rows, heads * words] int32, from [runs, heads, ...] and a mask word for each row."""
     words = raw.view(nl.int32).reshape_dim(2, (mask.shape[1], -1)).permute((0, 2, 1, 3))
-    result = sbuf(words.shape, nl.int32)
+    result = sbuf(words.shape, nl.int32) if room == None else room.reshape_dim(1, words.shape[1:])
     nisa.tensor_tensor(
         dst=result,
         data1=words,
@@ -137,12 +138,17 @@ def key_masks(layout: CacheLayout, masks: Tensor, run: int) -> Tensor:
 def clean(runs: GatheredRuns, owners: Tensor) -> None:
     """Zero the slots that no query may see. `owners` comes from `byte_tokens`."""
     masks = staged_masks(live_bytes(owners, runs.stop_live, runs.first_live))
-    runs.keys = masked_words(runs.keys, key_masks(runs.layout, masks, runs.run))
-    runs.values = masked_words(runs.values, masks[:, : runs.run]).view(runs.layout.dtype)
+    count = masks.shape[0]
+    both = sbuf((count, 2, runs.values.view(nl.int32).size // count), nl.int32)
+    runs.keys = masked_words(runs.keys, key_masks(runs.layout, masks, runs.run), both[:, 0])
+    runs.values = masked_words(runs.values, masks[:, : runs.run], both[:, 1]).view(
+        runs.layout.dtype
+    )
+    runs.cleaned = both
 
 
 def zero_bad_runs(cleaned: Tensor, dtype: DType) -> Tensor:
-    """Zero the runs of cleaned K or V that are not finite, and return their row mask."""
+    """Zero the runs of `GatheredRuns.cleaned` that are not finite, and return their row mask."""
     flat = cleaned.flatten_dims(1, 2)
     mask = bounded_rows(flat.view(dtype))
     mask_rows(flat, flat, mask)

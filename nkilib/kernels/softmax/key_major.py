@@ -16,14 +16,13 @@ from nkilib.kernels.softmax.scores import negated_sinks
 from nkilib.kernels.spec.variant import Variant
 from nkilib.kernels.tile.copies import repeat, scalar_copy
 from nkilib.kernels.tile.elementwise import full, reciprocal, scalar_op, tensor_op
-from nkilib.kernels.tile.finite import mask_rows
 from nkilib.kernels.tile.hardware import TILE, is_gen2, psum, sbuf
 from nkilib.kernels.tile.tasks import Task, pause, task
 from nkilib.kernels.tile.tensor_engine import matmul
 from nkilib.kernels.tile.transpose import identity_matrix, transposed_in_psum
 from nkilib.kernels.tile.types import Span, Tensor, known
 
-_LARGEST_SCORE = 3e38
+SOFTMAX_STAGES = 3
 
 
 @dataclass
@@ -104,9 +103,8 @@ def rescale_factor(state: KeyMajorSoftmax, old_max: Tensor, new_max: Tensor) -> 
 
 def _max_of_tiles(step: KeyMajorStep) -> None:
     keys, _, rows = step.scores.shape
-    largest = sbuf((keys, rows), nl.float32)
-    nisa.tensor_reduce(dst=largest, op=nl.maximum, data=step.scores.permute((0, 2, 1)), axis=2)
-    step.largest = tensor_op(largest, nl.maximum, step.state.row_max[:keys, :])
+    step.largest = sbuf((keys, rows), nl.float32)
+    nisa.tensor_reduce(dst=step.largest, op=nl.maximum, data=step.scores.permute((0, 2, 1)), axis=2)
 
 
 def _max_of_partitions(step: KeyMajorStep) -> None:
@@ -116,8 +114,9 @@ def _max_of_partitions(step: KeyMajorStep) -> None:
     largest = sbuf((rows, 1), nl.float32)
     nisa.tensor_reduce(dst=largest, op=nl.maximum, data=by_row, axis=1)
     if is_gen2():  # the transpose back would spread a bad row's max; its scores stay bad
-        is_finite = scalar_op(largest, nl.less, _LARGEST_SCORE, nl.multiply, -1.0, nl.int32)
-        mask_rows(largest, largest, is_finite)
+        is_finite = scalar_op(largest, nl.multiply, 0.0, nl.equal, 0.0)
+        bits = scalar_op(largest.view(nl.uint16), nl.multiply, is_finite, dtype=nl.uint16)
+        largest = bits.view(nl.float32)
     step.largest = scalar_op(constants.ones[:rows, :], nl.multiply, largest)
 
 
@@ -125,6 +124,7 @@ def _subtract_row_max(step: KeyMajorStep) -> None:
     state = step.state
     keys, tiles, _ = step.scores.shape
     row_max = transposed_in_psum([known(step.largest)])[:, 0, :]
+    nisa.tensor_tensor(dst=row_max, data1=row_max, data2=state.row_max, op=nl.maximum)
     step.rescale = rescale_factor(state, state.row_max, row_max)
     state.row_max = sbuf(row_max.shape, nl.float32)
     scalar_copy(state.row_max, row_max)
@@ -135,15 +135,16 @@ def _exponentiate(step: KeyMajorStep) -> None:
     nisa.activation(step.probabilities, nl.exp, step.scores, scale=logit_scale(step.state.variant))
 
 
-def softmax_tasks(step: KeyMajorStep) -> list[Task]:
-    """From a step's scores to its probabilities. Each task waits for the one before."""
-    return [
-        task(_max_of_tiles, step),
-        task(_max_of_partitions, step),
-        task(_subtract_row_max, step),
-        task(_exponentiate, step),
-        pause(1),
-    ]
+def softmax_stage(step: KeyMajorStep, stage: int) -> list[Task]:
+    """From a step's scores to its probabilities. Each stage waits for the one before.
+
+    Only the last touches the running state, so the stages of consecutive steps may overlap.
+    """
+    if stage == 0:
+        return [task(_max_of_tiles, step)]
+    if stage == 1:
+        return [task(_max_of_partitions, step)]
+    return [task(_subtract_row_max, step), task(_exponentiate, step), pause(1)]
 
 
 def rescale_and_sum(step: KeyMajorStep) -> None:
@@ -155,9 +156,18 @@ def rescale_and_sum(step: KeyMajorStep) -> None:
         running = state.accumulator
         nisa.tensor_tensor(running, running, earlier[: running.shape[0], :], nl.multiply)
         earlier = tensor_op(earlier, nl.multiply, state.row_sum)
-    total = psum((TILE, rows))
-    for tile in range(tiles):
-        matmul(total, state.constants.ones[:keys, :], step.probabilities[:, tile, :])
+    together = min(tiles, TILE // rows)  # tiles, since a matmul has a least cost
+    while tiles % together != 0:
+        together -= 1
+    partial = psum((TILE, together * rows))
+    for first in range(0, tiles, together):
+        part = step.probabilities[:, first : first + together, :].flatten_dims(1, 2)
+        matmul(partial, state.constants.ones[:keys, :], part)
+    total = partial
+    if together > 1:
+        total = sbuf((TILE, rows), nl.float32)
+        by_row = partial.reshape_dim(1, (together, rows)).permute((0, 2, 1))
+        nisa.tensor_reduce(dst=total, op=nl.add, data=by_row, axis=2)
     state.row_sum = tensor_op(total, nl.add, earlier)
 
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from nkilib.kernels.hooks.scores import logit_scale, modify_scores
+from nkilib.kernels.hooks.scores import logit_scale, modifies_scores, modify_scores
 from nkilib.kernels.matmul.products import accumulate
 from nkilib.kernels.softmax.folding import fold_scores, unfold
-from nkilib.kernels.softmax.masks import apply_mask
+from nkilib.kernels.softmax.masks import Mask, apply_mask
 from nkilib.kernels.softmax.scores import multiply_keys
 from nkilib.kernels.softmax.state import KeySegment, OnlineSoftmax, SoftmaxStep
 from nkilib.kernels.tile.copies import scalar_copy
@@ -25,6 +25,7 @@ from nkilib.kernels.tile.elementwise import reciprocal
 from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, psum, sbuf
 from nkilib.kernels.tile.integers import ceil_div, round_up
 from nkilib.kernels.tile.tasks import Task, indexed_task, indexed_tasks, interleave, pause, task
+from nkilib.kernels.tile.tensor_engine import matmul
 from nkilib.kernels.tile.transpose import (
     Transpose,
     tensor_transpose,
@@ -58,6 +59,20 @@ def _multiply_heads(banks: Tensor, state: OnlineSoftmax, first: int, segment: Ke
         column += width
 
 
+def _mask_in_psum(step: SoftmaxStep, banks: Tensor, segment: KeySegment) -> Mask | None:
+    """Spare the Vector engine a pass, if the chunk allows. Returns the mask that is still due."""
+    mask = segment.mask
+    negated = step.chunk.negated_identity
+    if negated == None or mask == None or modifies_scores(step.state.variant):
+        return mask
+    penalty = known(mask.penalty)
+    stationary = negated[: penalty.shape[0], : banks.shape[0]]
+    for start in range(0, segment.width, BANK):
+        own = slice(start, min(segment.width, start + BANK))
+        matmul(banks[:, 0, own], stationary, penalty[:, own])
+    return None
+
+
 def _raise_row_max(step: SoftmaxStep) -> None:
     state = step.state
     largest = step.segment_max[:, :, 0]
@@ -87,10 +102,11 @@ def _score(step: SoftmaxStep, part: int) -> None:
     stop = min(2 * pair + 2, heads)
     banks = psum((state.queries[0].shape[1], stop - 2 * pair, round_up(segment.width, BANK)))
     _multiply_heads(banks, state, 2 * pair, segment)
+    mask = _mask_in_psum(step, banks, segment)
     modified = modify_scores(state.variant, banks[:rows, :, : segment.width])
     scores = step.scores[:, :, start : start + segment.width]
     largest = step.segment_max[:, 2 * pair : stop, index : index + 1]
-    has_max = apply_mask(scores[:, 2 * pair : stop, :], modified, segment.mask, largest)
+    has_max = apply_mask(scores[:, 2 * pair : stop, :], modified, mask, largest)
     if stop == heads:
         if not has_max:
             nisa.tensor_reduce(step.segment_max[:, :, index], nl.maximum, scores, axis=2)

@@ -39,6 +39,7 @@ class KVChunk(nl.NKIObject):
     runs: list[ValueRuns]  # empty if every tile of values is 128 consecutive keys
     fold: Fold | None = None  # the only segment has two tiles of keys, but the width of one
     identity: Tensor | None = None  # for transposing runs; see `transposed_in_psum`
+    negated_identity: Tensor | None = None  # with it, a matmul subtracts the masks' penalties
 
 
 @dataclass

@@ -14,7 +14,7 @@ MAX_POSITIONS = 1048576  # per row of the block table: index arithmetic stays ex
 MAX_CACHE_ROWS = 16777216  # blocks x KV heads x block size, likewise
 
 MAX_DECODE_TOKENS = 8  # per sequence
-MAX_DECODE_BATCH = 128
+MAX_DECODE_BATCH = 256
 MAX_DECODE_BATCH_TOKENS = 512  # the moving size of one matmul
 
 

@@ -1,0 +1,161 @@
+"""The work items of key-major decode, and the indices and constants that they share.
+
+A query tile is one sequence, and a *stack* is a few query tiles that share the softmax's
+instructions. A work item is one chunk of one query tile.
+"""
+
+from dataclasses import dataclass
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.decode.head_groups import GroupQKV
+from nkilib.kernels.decode.qkv import DecodeQKV
+from nkilib.kernels.decode.query_tiles import QueryTiles, look_up_runs
+from nkilib.kernels.paged.gather_runs import (
+    RunMapping,
+    byte_tokens,
+    map_runs,
+)
+from nkilib.kernels.softmax.key_major import (
+    KeyMajorConstants,
+    KeyMajorSoftmax,
+    KeyMajorStep,
+    key_major_constants,
+)
+from nkilib.kernels.softmax.masks import PENALTY
+from nkilib.kernels.softmax.non_finite import (
+    BadTokens,
+    no_bad_tokens,
+)
+from nkilib.kernels.spec.heads import HeadRange
+from nkilib.kernels.spec.window import look_back, prior_reach
+from nkilib.kernels.tile.elementwise import (
+    iota,
+    scalar_op,
+    scalar_tensor_op,
+)
+from nkilib.kernels.tile.hardware import TILE, is_gen2, sbuf
+from nkilib.kernels.tile.indices import floor_divide
+from nkilib.kernels.tile.integers import ceil_div
+from nkilib.kernels.tile.transpose import identity_matrix
+from nkilib.kernels.tile.types import Span, Tensor
+
+_CHUNKS_PER_LOOKUP = 32
+
+
+@dataclass
+class LongContext(nl.NKIObject):
+    """What all work items share. The tiles are in SBUF."""
+
+    qkv: DecodeQKV
+    tiles: QueryTiles
+    output: Tensor
+    mappings: dict[str, RunMapping]  # by the first chunk of their look-up
+    groups: dict[str, GroupQKV]  # by their first KV head
+    bad: BadTokens | None = None  # None if a stack holds a single token
+    constants: KeyMajorConstants | None = None
+    identity: Tensor | None = None  # on trn1, for packed keys
+    byte_tokens: Tensor | None = None
+    slots: Tensor | None = None  # [128, 2, run, tokens]: a key's place in its run; less the token
+    causal: Tensor | None = None  # [new key, 1, token] of a stack: their mask
+
+
+@dataclass
+class Stack(nl.NKIObject):
+    heads: HeadRange
+    sequences: Span
+    tokens: Span  # among this core's
+    sinks: Tensor | None = None  # SBUF [128, sequences, query heads]
+    state: KeyMajorSoftmax | None = None
+    new_values: Tensor | None = None  # SBUF [tokens, KV heads * d]
+
+
+@dataclass
+class StackChunk(nl.NKIObject):
+    """One step of a stack's softmax. The first chunk has one more tile, for the new tokens."""
+
+    stack: Stack
+    index: int
+    step: KeyMajorStep | None = None
+
+
+@dataclass
+class LongItem(nl.NKIObject):
+    context: LongContext
+    chunk: StackChunk
+    sequence: int
+    rows: Span  # among the stack's
+    key_tiles: list[Tensor]  # SBUF [KV heads * d, runs], for each token of a run
+    mapping: RunMapping | None = None  # its own column
+    masks: Tensor | None = None  # see `live_bytes`
+    penalty: Tensor | None = None  # see `score_tiles`
+    keys: Tensor | None = None  # as gathered, and then as cleaned
+    values: Tensor | None = None
+    pv: Tensor | None = None  # PSUM [KV heads * d, rows]
+
+
+def plan_items(context: LongContext) -> list[LongItem]:
+    shape = context.tiles.shape
+    plan = context.tiles.plan
+    rows = plan.rows_per_token * shape.tokens
+    items = []
+    first_tile, stop_tile = plan.query_tiles
+    for group in range(first_tile // shape.batch, ceil_div(stop_tile, shape.batch)):
+        count = plan.rows_per_token
+        heads = HeadRange(group * count, count, group * plan.kv_heads, plan.kv_heads)
+        end = min(shape.batch, stop_tile - group * shape.batch)
+        for first in range(max(0, first_tile - group * shape.batch), end, plan.stacked_tiles):
+            stop = min(end, first + plan.stacked_tiles)
+            tokens = (first * shape.tokens - plan.tokens[0], stop * shape.tokens - plan.tokens[0])
+            stack = Stack(heads, (first, stop), tokens)
+            for index in range(plan.own_chunks[0], plan.own_chunks[1]):
+                chunk = StackChunk(stack, index)
+                for place in range(stop - first):
+                    own = (place * rows, (place + 1) * rows)
+                    items.append(LongItem(context, chunk, first + place, own, []))
+    return items
+
+
+def find_runs(item: LongItem) -> None:
+    tiles = item.context.tiles
+    mappings = item.context.mappings
+    chunk = (item.sequence - tiles.first) * tiles.plan.chunks + item.chunk.index
+    column = chunk % _CHUNKS_PER_LOOKUP
+    first = chunk - column
+    name = f"{first}"
+    if mappings.get(name) == None:
+        stop = min(first + _CHUNKS_PER_LOOKUP, tiles.count * tiles.plan.chunks)
+        found, priors = look_up_runs(tiles, first, stop)
+        mappings[name] = map_runs(tiles.shape, tiles.cache, tiles.plan.run, found, priors)
+    mapping = mappings[name]
+    own = slice(column, column + 1)
+    first_live = None if mapping.first_live == None else mapping.first_live[:, own]
+    item.mapping = RunMapping(mapping.rows[:, own], mapping.stop_live[:, own], first_live)
+
+
+def _causal_penalty(tokens: int, per_sequence: int) -> Tensor:
+    """New tokens see those of their own sequence, up to themselves."""
+    sequences = floor_divide(iota(tokens, tokens, 0, 0, 1), per_sequence)
+    before_own = scalar_tensor_op(
+        sequences, nl.multiply, float(per_sequence), nl.greater, iota(tokens, tokens, 0, 1, 0)
+    )
+    unseen = scalar_tensor_op(iota(tokens, tokens, 0, 1, -1), nl.greater, 0.0, nl.add, before_own)
+    return scalar_op(unseen, nl.multiply, PENALTY).expand_dim(1)
+
+
+def make_constants(context: LongContext) -> None:
+    shape = context.tiles.shape
+    plan = context.tiles.plan
+    context.constants = key_major_constants()
+    if is_gen2():
+        context.identity = identity_matrix(TILE, nl.bfloat16)
+    context.byte_tokens = byte_tokens(context.tiles.cache.layout, plan.run)
+    context.slots = sbuf((TILE, 2, plan.run, shape.tokens), nl.float32)
+    nisa.iota(context.slots[:, 0], [[1, plan.run], [0, shape.tokens]])
+    slack = look_back(shape) - prior_reach(shape)  # by which `first_live` is later than the window
+    nisa.iota(context.slots[:, 1], [[1, plan.run], [-1, shape.tokens]], offset=slack)
+    tokens = plan.stacked_tiles * shape.tokens
+    context.causal = _causal_penalty(tokens, shape.tokens)
+    if tokens > 1:
+        context.bad = no_bad_tokens(plan.tokens[1] - plan.tokens[0], shape.tokens, tokens, 0)
