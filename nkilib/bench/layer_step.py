@@ -43,7 +43,7 @@ def run_step(
     if priors := {slot: prior for slot, (prior, _) in appends.items() if prior}:
         with cache.step(priors):
             pass
-    layer = AttentionLayer(_zero_weights(shape), backend=launcher, softmax=softmax)
+    layer = AttentionLayer(zero_weights(shape), backend=launcher, softmax=softmax)
     total = sum(append.tokens for append in step)
     hidden = np.zeros((total, shape.hidden), _BF16)
     cos, sin = np.zeros((2, total, shape.d_head), np.float32)
@@ -53,7 +53,7 @@ def run_step(
     return step_roofline(sequences, launcher.target, launcher.cores)
 
 
-def _zero_weights(w: Workload) -> AttentionWeights:
+def zero_weights(w: Workload) -> AttentionWeights:
     return AttentionWeights(
         np.zeros((w.hidden, w.qkv_columns), _BF16),
         np.zeros((w.q_heads * w.d_head, w.hidden), _BF16),

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from nkilib.bench.layer_step import Append, run_step
 from nkilib.bench.modelled import CallFigures, total
 from nkilib.bench.results import Row, Timing, at_most
@@ -61,3 +63,22 @@ ROWS = [
     Row(name, TRN2.name, TRN2.max_cores, partial(measure_step, step), at_most(goal_us))
     for (name, step), goal_us in zip(STEPS.items(), _GOALS_US, strict=True)
 ]
+
+
+def random_steps(count: int, seed: int = 0) -> list[list[Append]]:
+    """Steps of a server: 1 to 64 decodes after 100 to 32,000 tokens, and up to 3 prompts.
+
+    Half the steps have prompts, of 16 to 2048 tokens, and half of those follow a cached prefix.
+    """
+    rng = np.random.default_rng(seed)
+
+    def spread(least: int, most: int) -> int:
+        return round(least * (most / least) ** rng.random())
+
+    steps = []
+    for _ in range(count):
+        step = [Append(spread(100, 32_000), 1) for _ in range(rng.integers(1, 65))]
+        for _ in range(rng.integers(1, 4) * rng.integers(2)):
+            step.append(Append(spread(100, 8000) * int(rng.integers(2)), spread(16, 2048)))
+        steps.append(step)
+    return steps

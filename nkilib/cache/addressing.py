@@ -11,6 +11,7 @@ from nkilib.cache.pool import BlockPool
 from nkilib.kernels.spec.support import BLOCK_MULTIPLE, SMALL_BLOCK_SIZES
 
 _SHORTEST_CONTEXT = 256  # narrower tables would save less than another compilation costs
+FINE_ABOVE = 1024  # tokens: a longer prompt with no prior has four buckets to each doubling
 
 
 def blocks_for(tokens: Any, block_size: int) -> Any:
@@ -41,6 +42,7 @@ class Addressing(ABC):
 
     block_size: int
     num_blocks: int
+    has_one_span = False  # whether tables are as wide whatever the context
 
     @abstractmethod
     def block(self, slot: int, column: int) -> int: ...
@@ -77,6 +79,8 @@ class Addressing(ABC):
 
     def span(self, prior: int, tokens: int) -> int:
         """The positions that a table should cover, given the longest prior from its origin."""
+        if prior == 0 and tokens > FINE_ABOVE and tokens % _SHORTEST_CONTEXT == 0:
+            return tokens
         return context_bucket(prior + tokens)
 
 
@@ -157,6 +161,7 @@ class Ring(Addressing):
         self, window: int, max_rewind: int, block_size: int, max_seqs: int, longest: int | None
     ) -> None:
         self.window = window
+        self.has_one_span = window <= _SHORTEST_CONTEXT
         self.reach = window + max_rewind
         self.block_size = block_size
         self.per_slot = blocks_for(self.reach, block_size) + 1
@@ -205,7 +210,7 @@ class Ring(Addressing):
 
     def span(self, prior: int, tokens: int) -> int:
         longest = self.window + self.block_size - 1 + tokens
-        if self.window <= _SHORTEST_CONTEXT:
+        if self.has_one_span:
             return longest
         return min(longest, context_bucket(prior + tokens))
 

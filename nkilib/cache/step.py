@@ -1,6 +1,6 @@
 """One forward pass over some sequences: planned once, then read by every layer."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -64,6 +64,7 @@ class Step:
         self._unfinished: set[int] = set()  # layers that an `AttentionLayer` began and did not end
         self._finite: Any = None  # one flag for each new token, on the outputs' device
         self._tables: dict[Any, tuple[Any, Any]] = {}
+        self._plans: dict[Hashable, list[Any]] = {}  # the calls that like attention layers share
 
     def __enter__(self) -> "Step":
         if self.priors:
@@ -139,11 +140,8 @@ class Step:
         key = (addressing, tuple(pieces), batch, tokens)
         if key not in self._tables:
             self._check_pieces(pieces, batch, tokens)
-            rows, starts, stops = np.array(pieces).T
-            before = np.array(self.priors)[rows]
-            origins = addressing.first_seen(before + starts)
-            appends = Appends(np.array(self.slots)[rows], before + starts, before + stops, origins)
-            span = addressing.span(int((appends.starts - origins).max()), tokens)
+            appends = self._appends(addressing, pieces)
+            span = addressing.span(int((appends.starts - appends.origins).max()), tokens)
             self._tables[key] = self._arguments(addressing, appends, batch, span)
         return self._tables[key]
 
@@ -195,6 +193,19 @@ class Step:
                 f"tokens within the step's counts, {self.counts}"
             )
             raise SpecError("pieces", problem)
+
+    def _appends(self, addressing: Addressing, pieces: tuple[Piece, ...]) -> Appends:
+        rows, starts, stops = np.array(pieces).T
+        before = np.array(self.priors)[rows]
+        origins = addressing.first_seen(before + starts)
+        return Appends(np.array(self.slots)[rows], before + starts, before + stops, origins)
+
+    def _host_tables(self, layer: int, pieces: tuple[Piece, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """As `launch_tables`, with no padding and on the host."""
+        addressing = self._storage.appended_layer(layer).addressing
+        appends = self._appends(addressing, pieces)
+        width = blocks_for(int((appends.stops - appends.origins).max()), addressing.block_size)
+        return addressing.tables(appends, width), appends.starts - appends.origins
 
     def _whole_tables(self, addressing: Addressing) -> tuple[Any, Any]:
         starts = np.array(self.priors)

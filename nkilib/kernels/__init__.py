@@ -11,6 +11,7 @@ Each folder uses only those above it in this list, and the table in `spec/suppor
     layer.py   the checked arguments of a fused call
     prefill/   the schedule for many new tokens
     decode/    the schedule for few
+    ragged/    the schedule for sequences of all lengths at once
 
 Everything here is NKI, and keeps to the Python subset that AWS's compiler accepts.
 """

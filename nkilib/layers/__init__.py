@@ -3,6 +3,7 @@
 from nkilib.cache.errors import WeightsError
 from nkilib.layers.attention import AttentionLayer
 from nkilib.layers.buckets import Buckets
+from nkilib.layers.router import CallShape
 from nkilib.layers.weights import AttentionWeights
 from nkilib.rope import GPT_OSS_ROPE, Llama3Scaling, Rope, YarnScaling
 
@@ -11,6 +12,7 @@ __all__ = [
     "AttentionLayer",
     "AttentionWeights",
     "Buckets",
+    "CallShape",
     "Llama3Scaling",
     "Rope",
     "WeightsError",

@@ -1,8 +1,11 @@
 """The attention layer: pads a step's tokens into kernel calls, and gathers what they return."""
 
 import math
+from collections.abc import Iterable, Sequence, Sized
 from itertools import accumulate
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nkilib._backend.own_kernels import swa_fused_cte, swa_fused_tkg
 from nkilib._host.arrays import cast, is_torch
@@ -10,17 +13,17 @@ from nkilib._host.checks import real_number
 from nkilib._host.devices import Place, on_host
 from nkilib._host.dtypes import FP8, dtype_name
 from nkilib._host.window import visible_count
-from nkilib.cache import LayerView, LengthError, SpecError
-from nkilib.cache.errors import WeightsError, require_floats
-from nkilib.kernels.decode.plan import check_decode_instructions, most_decode_tokens
-from nkilib.kernels.prefill.plan import check_instruction_limit
-from nkilib.kernels.spec.geometry import geometry
-from nkilib.kernels.spec.support import MAX_CONTEXT, SOFTMAXES
-from nkilib.kernels.tile.hardware import TRANSPOSE_IDENTITY_BYTES
+from nkilib.cache import KVCache, LayerView, LengthError, SpecError
+from nkilib.cache.errors import WeightsError, require_floats, whole_number
+from nkilib.cache.storage import Stored
+from nkilib.kernels.ragged.kernel import ragged_attention_block
+from nkilib.kernels.spec.support import MAX_CONTEXT, MAX_DECODE_TOKENS, SOFTMAXES
 from nkilib.launch import Launcher, resolve
-from nkilib.layers.buckets import Buckets, Call, plan_calls
+from nkilib.layers.buckets import Buckets, Call
 from nkilib.layers.refusals import user_error
+from nkilib.layers.router import CallShape, Router, kernel_window
 from nkilib.layers.weights import AttentionWeights
+from nkilib.layers.work_items import StepPlanner, idle_plan
 
 
 class _Tokens(NamedTuple):
@@ -32,8 +35,8 @@ class _Tokens(NamedTuple):
     def padded(self, call: Call, dtype: str) -> Any:
         """[batch, tokens, width]. Padding is zeros, never another sequence's rows."""
         array = Place.of(self.rows).zeros((call.batch, call.tokens, self.rows.shape[1]), dtype)
-        for index, (row, start, stop) in enumerate(call.pieces):
-            array[index, : stop - start] = self.rows[self.starts[row] :][start:stop]
+        for (row, start, stop), place in call.places():
+            array[place] = self.rows[self.starts[row] :][start:stop]
         return array
 
     def store(self, call: Call, result: Any) -> None:
@@ -42,8 +45,8 @@ class _Tokens(NamedTuple):
             result = on_host(result)
         elif is_torch(self.rows) and not is_torch(result):
             result = Place.of(self.rows).put(result)
-        for index, (row, start, stop) in enumerate(call.pieces):
-            real = cast(result[index, : stop - start], dtype_name(self.rows.dtype))
+        for (row, start, stop), place in call.places():
+            real = cast(result[place], dtype_name(self.rows.dtype))
             self.rows[self.starts[row] :][start:stop] = real
 
     def packed(self, counts: tuple[int, ...]) -> Any:
@@ -111,20 +114,44 @@ class AttentionLayer:
         ]
         step = view.step
         output = Place.of(hidden).zeros(tuple(inputs.rows.shape), dtype_name(hidden.dtype))
-        calls = plan_calls(step.counts, self.buckets, lambda c: self._fits(c, view), step._cuts)
-        for call in calls:
-            try:
-                result = self._launch(call, view, inputs, *waves)
-            except AssertionError as assertion:
-                if error := user_error(assertion, view.layer):
-                    raise error from assertion
-                raise
+        for call, addresses in self._plan(view):
+            padded = [inputs.padded(call, "bfloat16"), *(w.padded(call, "float32") for w in waves)]
+            stored = step._storage.appended_layer(view.layer)
+            result = self._launch(stored, view.layer, addresses, padded)
             step._launched(view.layer, call.pieces, self.launcher.target)
             _Tokens(output, inputs.starts).store(call, result)
         output = self._combined(output)
         step.check_finite(_Tokens(output, inputs.starts).packed(step.counts))
         step._unfinished.discard(view.layer)
         return output.reshape(hidden.shape)
+
+    def shapes(
+        self, cache: KVCache, layer: int, steps: Iterable[Sequence[tuple[int, int]]]
+    ) -> list[CallShape]:
+        """The distinct kernel calls that some steps would make on a cache's layer. Nothing runs.
+
+        A step is a (tokens cached, new tokens) for each of its sequences.
+        """
+        stored = _stored(cache, layer)
+        router = self._router(stored)
+        shapes: set[CallShape] = set()
+        for step in steps:
+            priors, counts = _checked_step(step)
+            shapes.update(router.shape(call, priors) for call in router.calls(priors, counts, {}))
+        return sorted(shapes)
+
+    def warm_up(self, cache: KVCache, layer: int, shapes: Iterable[CallShape]) -> None:
+        """Launch each of `shapes` once, so that it is compiled. The cache stays as it is."""
+        stored = _stored(cache, layer)
+        router = self._router(stored)
+        place, weights = Place.of(stored.k.tensor), self.weights
+        for shape in shapes:
+            if not isinstance(shape, CallShape):
+                raise SpecError("shapes", f"holds {shape!r}; pass what shapes() returns", layer)
+            size = (shape.batch, shape.tokens)
+            waves = [place.zeros((*size, weights.d_head), "float32") for _ in range(2)]
+            inputs = [place.zeros((*size, weights.hidden_size), "bfloat16"), *waves]
+            self._launch(stored, layer, _idle_addresses(router, shape, place), inputs)
 
     def _combined(self, output: Any) -> Any:
         """The whole layer's output [tokens, H], given that of these weights."""
@@ -160,63 +187,109 @@ class AttentionLayer:
             )
             raise LengthError("window", problem, view.layer)
 
-    def _fits(self, call: Call, view: LayerView) -> bool:
-        """Whether a call stays within SBUF, and under the compiler's limit on instructions."""
-        w = self.weights
-        tables, _ = view.step.launch_tables(view.layer, call.pieces, call.batch, call.tokens)
-        capacity = tables.shape[1] * view.block_size
-        sizes = (call.batch, call.tokens, w.hidden_size)
-        heads = (w.num_q_heads, w.num_kv_heads, w.d_head)
-        shape = geometry(sizes, heads, _sliding_window(view, tables), capacity)
-        sbuf_bytes = self.launcher.target.sbuf_usable_bytes - TRANSPOSE_IDENTITY_BYTES
-        if call.is_decode and call.batch * call.tokens > most_decode_tokens(shape, sbuf_bytes):
-            return False
-        try:
-            (check_decode_instructions if call.is_decode else check_instruction_limit)(shape)
-        except AssertionError as assertion:
-            if user_error(assertion, view.layer) is None:
-                raise
-            return False
-        return True
+    def _router(self, stored: Stored) -> Router:
+        weights, launcher = self.weights, self.launcher
+        heads = (weights.num_q_heads, weights.num_kv_heads, weights.d_head)
+        return Router(
+            weights.hidden_size,
+            heads,
+            stored.spec.window,
+            stored.addressing,
+            self.buckets,
+            launcher.target,
+            launcher.cores,
+        )
+
+    def _plan(self, view: LayerView) -> list[tuple[Call, dict[str, Any]]]:
+        """The step's calls, each with the arguments that say where its keys are."""
+        step = view.step
+        router = self._router(step._storage.appended_layer(view.layer))
+        step._require_open()
+        if router not in step._plans:
+            calls = router.calls(step.priors, step.counts, step._cuts)
+            step._plans[router] = [(call, _addresses(router, call, view)) for call in calls]
+        return step._plans[router]
 
     def _launch(
-        self, call: Call, view: LayerView, inputs: _Tokens, cos: _Tokens, sin: _Tokens
+        self, cache: Stored, layer: int, addresses: dict[str, Any], inputs: list[Any]
     ) -> Any:
-        weights = self.weights
-        tables, priors = view.step.launch_tables(view.layer, call.pieces, call.batch, call.tokens)
+        """`inputs` is hidden states, cos and sin, each as [batch, tokens, width]."""
+        weights, (hidden, cos, sin) = self.weights, inputs
         sink = weights.sink
-        if sink is not None and call.batch > 1:
-            sink = sink[[0] * call.batch]
-        return self.launcher(
-            swa_fused_tkg if call.is_decode else swa_fused_cte,
-            hidden_states=inputs.padded(call, "bfloat16"),
-            qkv_weight=weights.qkv_weight,
-            op_weight=weights.op_weight,
-            k_cache=view.k_cache,
-            v_cache=view.v_cache,
-            block_tables=tables,
-            cos_cache=cos.padded(call, "float32"),
-            sin_cache=sin.padded(call, "float32"),
-            sink=sink,
-            prior_tokens=priors,
-            qkv_bias=weights.qkv_bias,
-            op_bias=weights.op_bias,
-            scale=self.scale,
-            sliding_window=_sliding_window(view, tables),
-            block_size=view.block_size,
-            num_q_heads=weights.num_q_heads,
-            num_kv_heads=weights.num_kv_heads,
-            d_head=weights.d_head,
-            k_scale=view.k_scale,
-            v_scale=view.v_scale,
-            softmax=self.softmax,
-        )[0]
+        if sink is not None and len(hidden) > 1:
+            sink = sink[[0] * len(hidden)]
+        kernel = swa_fused_tkg if hidden.shape[1] <= MAX_DECODE_TOKENS else swa_fused_cte
+        try:
+            return self.launcher(
+                kernel if "block_tables" in addresses else ragged_attention_block,
+                hidden_states=hidden,
+                qkv_weight=weights.qkv_weight,
+                op_weight=weights.op_weight,
+                k_cache=cache.k.tensor,
+                v_cache=cache.v.tensor,
+                cos_cache=cos,
+                sin_cache=sin,
+                sink=sink,
+                qkv_bias=weights.qkv_bias,
+                op_bias=weights.op_bias,
+                scale=self.scale,
+                block_size=cache.addressing.block_size,
+                num_q_heads=weights.num_q_heads,
+                num_kv_heads=weights.num_kv_heads,
+                d_head=weights.d_head,
+                k_scale=cache.k.scale,
+                v_scale=cache.v.scale,
+                softmax=self.softmax,
+                **addresses,
+            )[0]
+        except AssertionError as assertion:
+            if error := user_error(assertion, layer):
+                raise error from assertion
+            raise
 
 
-def _sliding_window(view: LayerView, tables: Any) -> int:
-    """Padding may widen a table past the kernels' limit, which no real token's view exceeds."""
-    capacity = tables.shape[1] * view.block_size
-    return MAX_CONTEXT if visible_count(capacity - 1, view.window) > MAX_CONTEXT else view.window
+def _addresses(router: Router, call: Call, view: LayerView) -> dict[str, Any]:
+    if call.work_items:
+        tables, priors = view.step._host_tables(view.layer, call.pieces)
+        counts = np.array([stop - start for _, start, stop in call.pieces])
+        size = router.item_size(call.tokens, call.work_items)
+        planner = StepPlanner(tables, priors, counts, view.block_size, view.window, size)
+        tensors = planner.tensors(call.tokens, call.work_items, router.cores)
+        plan = {name: Place.of(view.k_cache).put(tensor) for name, tensor in tensors.items()}
+        return plan | {"sliding_window": view.window}
+    tables, priors = view.step.launch_tables(view.layer, call.pieces, call.batch, call.tokens)
+    window = kernel_window(view.window, tables.shape[1] * view.block_size)
+    return {"block_tables": tables, "prior_tokens": priors, "sliding_window": window}
+
+
+def _idle_addresses(router: Router, shape: CallShape, place: Place) -> dict[str, Any]:
+    """For a call of no sequence, which writes nothing."""
+    if shape.work_items:
+        size = router.item_size(shape.tokens, shape.work_items)
+        tensors = idle_plan(size, shape.tokens, shape.work_items, router.cores)
+    else:
+        width = shape.context // router.addressing.block_size
+        tensors = {
+            "block_tables": np.full((shape.batch, width), -1, np.int32),
+            "prior_tokens": np.zeros((shape.batch, 1), np.int32),
+        }
+    window = kernel_window(router.window, shape.context)
+    return {name: place.put(t) for name, t in tensors.items()} | {"sliding_window": window}
+
+
+def _stored(cache: KVCache, layer: int) -> Stored:
+    if not isinstance(cache, KVCache):
+        raise SpecError("cache", f"is a {type(cache).__name__}; pass a KVCache")
+    return cache._storage.appended_layer(layer)
+
+
+def _checked_step(step: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:
+    """Its priors and counts."""
+    if not isinstance(step, Sized) or len(step) == 0 or any(np.shape(s) != (2,) for s in step):
+        problem = f"holds {step!r}; a step is one or more pairs of (tokens cached, new tokens)"
+        raise SpecError("steps", problem)
+    priors = [whole_number("tokens cached", prior, 0) for prior, _ in step]
+    return priors, [whole_number("new tokens", count, 1) for _, count in step]
 
 
 def _check_place(

@@ -14,12 +14,15 @@ from nkilib._backend.own_kernels import linear, swa_fused_cte, swa_fused_tkg
 from nkilib._host.arrays import to_numpy, to_torch
 from nkilib.launch import Launcher
 from nkilib.selftest.form_probe import ACTIVATIONS
+from nkilib.selftest.ragged import run_ragged
 from nkilib.workload import OUTPUT_LIMIT, MismatchError, Workload, build_arguments, verify
 from nkilib.workload.stages import run_stages
 
 _PREFILL = Workload(tokens=200, hidden=288, prior=130, block_size=32)
 _DECODE = replace(_PREFILL, batch=3, tokens=1, prior=(0, 131, 190))
 _LONG: dict[str, Any] = {"window": 0, "prior": 700, "cache_dtype": "e4m3fn"}
+_PACKED = replace(_DECODE, tokens=21, q_heads=8, kv_heads=1)
+_LONG_AND_SHORT: dict[str, Any] = _LONG | {"prior": (0, 2500, 131)}
 _STAGES = ("qkv_rope", "paged_attention", "write_kv_cache", "output_projection")
 
 
@@ -46,6 +49,12 @@ def _padded(launcher: Launcher) -> None:
 
 def _stages(launcher: Launcher) -> None:
     verify(partial(run_stages, launcher), build_arguments(_PREFILL), launcher.target)
+
+
+def _ragged(workload: Workload, launcher: Launcher) -> None:
+    arguments = build_arguments(workload)
+    arguments["sink"][1:] = arguments["sink"][0]
+    verify(partial(run_ragged, launcher), arguments, launcher.target)
 
 
 def _e4m3fn_on_device(kernel: Any, workload: Workload, launcher: Launcher) -> None:
@@ -91,7 +100,7 @@ def _linear(tokens: int, is_int8: bool, launcher: Launcher) -> None:
         raise MismatchError(f"{wrong} of {tokens} tokens are off by more than {OUTPUT_LIMIT:.0%}")
 
 
-_CTE, _TKG = ("swa_fused_cte",), ("swa_fused_tkg",)
+_CTE, _TKG, _RAGGED = ("swa_fused_cte",), ("swa_fused_tkg",), ("ragged_attention_block",)
 # The kernels that a check runs, what it gives them, and the check.
 KERNEL_CHECKS: list[tuple[tuple[str, ...], str, Callable[[Launcher], None]]] = [
     (_CTE, "window, bf16 cache", partial(_fused, swa_fused_cte, _PREFILL)),
@@ -102,6 +111,8 @@ KERNEL_CHECKS: list[tuple[tuple[str, ...], str, Callable[[Launcher], None]]] = [
     (_TKG, "full attention, FP8 cache", partial(_fused, swa_fused_tkg, replace(_DECODE, **_LONG))),
     (_TKG, "e4m3fn device tensors", partial(_e4m3fn_on_device, swa_fused_tkg, _DECODE)),
     (_TKG, "NaN in another sequence", _beside_nan),
+    (_RAGGED, "window, bf16 cache", partial(_ragged, _PACKED)),
+    (_RAGGED, "full attention, FP8 cache", partial(_ragged, replace(_PACKED, **_LONG_AND_SHORT))),
     (_STAGES, "chained", _stages),
     (("linear",), "bf16, 150 tokens", partial(_linear, 150, False)),
     (("linear",), "int8 weight, one token", partial(_linear, 1, True)),

@@ -15,6 +15,9 @@ import numpy as np
 from nkilib._backend import sdk
 from nkilib._backend.inplace import kernel_function
 from nkilib._backend.own_kernels import linear, swa_fused_cte, swa_fused_tkg
+from nkilib.kernels.ragged.kernel import ragged_attention_block
+from nkilib.kernels.ragged.plan import item_size
+from nkilib.layers.work_items import idle_plan
 from nkilib.selftest.forms import Form, form_of
 from nkilib.sim.reports import SimulationWarning
 from nkilib.sim.run import STRICT_VARIABLE, trace_kernel
@@ -63,6 +66,10 @@ _DECODES = [
 ]
 _STAGED = [Workload(tokens=640, q_heads=2, kv_heads=1), *_PREFILLS[1:3], *_DECODES[:4]]
 _PADDED = [*_PREFILLS[:3], _PREFILLS[4], _DECODES[2], _DECODES[-2]]  # given seq_lens too
+_PACKED = [
+    Workload(tokens=256, hidden=288, q_heads=6, kv_heads=2, cache_dtype="e4m3"),
+    replace(_BARE, tokens=128, hidden=256, q_heads=1, kv_heads=1, d_head=128, window=0),
+]
 
 _FLOATS = (ml_dtypes.bfloat16, np.float16, np.float32)
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
@@ -103,6 +110,15 @@ def _linear_calls() -> Iterator[Call]:
         yield _linear(*_FLOATS[:1] * 3, output_scale=one, output_format=name)
 
 
+def _ragged_calls() -> Iterator[Call]:
+    """Plans for two cores, of which a lone core takes the first."""
+    for workload in _PACKED:
+        arguments = placeholder_arguments(workload)
+        del arguments["block_tables"], arguments["prior_tokens"]
+        size = item_size(workload.q_heads // workload.kv_heads, workload.window, workload.tokens, 8)
+        yield ragged_attention_block, arguments | idle_plan(size, workload.tokens, 8, 2)
+
+
 def calls() -> Iterator[Call]:
     for workload in _PREFILLS:
         yield swa_fused_cte, placeholder_arguments(workload)
@@ -115,6 +131,7 @@ def calls() -> Iterator[Call]:
         lengths = np.full((workload.batch, 1), workload.tokens - 1, np.int32)
         arguments = placeholder_arguments(workload) | {"seq_lens": lengths}
         yield swa_fused_cte if workload.tokens > 8 else swa_fused_tkg, arguments
+    yield from _ragged_calls()
     yield from _linear_calls()
 
 

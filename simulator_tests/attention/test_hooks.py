@@ -3,6 +3,7 @@
 import inspect
 import sys
 from dataclasses import fields, replace
+from functools import partial
 
 import nki.isa as nisa
 import nki.language as nl
@@ -21,6 +22,7 @@ from nkilib.kernels.tile.elementwise import scalar_op
 from nkilib.kernels.tile.hardware import sbuf
 from nkilib.kernels.tile.tasks import task
 from nkilib.launch import resolve
+from nkilib.selftest.ragged import run_ragged
 from nkilib.workload import Expected, Workload, build_arguments
 
 PREFILL = Workload(tokens=300, prior=77, q_heads=6, kv_heads=3, hidden=256, cache_dtype="e4m3")
@@ -34,6 +36,7 @@ every_schedule = pytest.mark.parametrize(
         pytest.param(
             swa_fused_tkg, replace(PREFILL, tokens=2, prior=600, window=0), id="decode-key-major"
         ),
+        pytest.param(run_ragged, replace(PREFILL, tokens=40), id="ragged"),
     ],
 )
 both_chips = pytest.mark.parametrize("target", ["trn1", "trn2"])
@@ -46,7 +49,9 @@ def replace_hook(monkeypatch, original, replacement):
 
 
 def check(target, kernel, arguments, expected):
-    expected.judge(resolve("simulator", target=target)(kernel, **arguments)).require_correct()
+    launcher = resolve("simulator", target=target)
+    launch = partial(kernel, launcher) if kernel is run_ragged else partial(launcher, kernel)
+    expected.judge(launch(**arguments)).require_correct()
 
 
 @both_chips

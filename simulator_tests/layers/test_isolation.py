@@ -7,7 +7,7 @@ import pytest
 
 from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, PagedParams, SpecError
 from nkilib.launch import observe, resolve
-from nkilib.layers import AttentionLayer
+from nkilib.layers import AttentionLayer, Buckets
 from simulator_tests.layers.support import ROPE, D, embed, random_weights, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:the output has NaN")
@@ -78,13 +78,14 @@ def test_a_non_finite_prompt_spares_its_neighbours_and_is_not_shared(window, kv_
 
 
 def test_a_kernels_row_holds_one_sequence_and_zeros():
+    fused = AttentionLayer(LAYER.weights, backend="simulator", buckets=Buckets(max_work_items=0))
     cache, launches, counts = make(), [], (3, 1, 20, 2)
     hidden = np.full((4, 20, D), np.nan, np.float32)
     for row, count in enumerate(counts):
         hidden[row, :count] = row + 1
     slots = [cache.admit(range(100 * row, 100 * row + n))[0] for row, n in enumerate(counts)]
     with observe(launches.append), cache.step(dict(zip(slots, counts, strict=True))) as step:
-        output = LAYER(hidden, *ROPE.tables(np.arange(20)[None], D), step[0])
+        output = fused(hidden, *ROPE.tables(np.arange(20)[None], D), step[0])
     given = [launch.kwargs["hidden_states"].astype(np.float32) for launch in launches]
     assert [each.max(axis=2).sum(axis=1).tolist() for each in given] == [[3, 2, 8, 0], [60]]
     assert np.isfinite(output).all()

@@ -113,7 +113,7 @@ def test_a_whole_generation_needs_a_handful_of_shapes(window, shapes):
 
 def test_short_sequences_decode_together_and_long_ones_are_chunked():
     calls, cache = [], make(max_seqs=8)
-    layer = AttentionLayer(WEIGHTS, backend=dry_run(calls), buckets=Buckets(256, 16))
+    layer = AttentionLayer(WEIGHTS, backend=dry_run(calls), buckets=Buckets(256, 16, 0))
     counts = [1, 300, 3, 9, 1, 1, 2]
     hidden = {cache.admit()[0]: embed(range(n, 2 * n)) for n in counts}
     assert (run(cache, layer, hidden) == np.concatenate(list(hidden.values()))).all()
@@ -125,7 +125,9 @@ def test_short_sequences_decode_together_and_long_ones_are_chunked():
 def test_a_decode_batch_is_cut_to_the_largest_that_the_kernel_takes():
     calls, cache = [], make(max_seqs=20, num_kv_heads=2)
     layer = AttentionLayer(
-        random_weights(q_heads=128, kv_heads=2), backend=dry_run(calls), buckets=Buckets(128, 512)
+        random_weights(q_heads=128, kv_heads=2),
+        backend=dry_run(calls),
+        buckets=Buckets(128, 512, 0),
     )
     hidden = {cache.admit()[0]: embed(range(n, n + 8)) for n in range(20)}
     assert (run(cache, layer, hidden) == np.concatenate(list(hidden.values()))).all()
@@ -289,12 +291,14 @@ def test_weights_that_the_kernels_cannot_take_are_named(hidden, d, words):
 
 
 @pytest.mark.parametrize("message", ["", "tiles overlap", "cos_cache has shape (1, 2); it must be"])
-@pytest.mark.parametrize("place", ["AttentionLayer._launch", "check_instruction_limit"])
+@pytest.mark.parametrize(
+    "place", ["launch.Launcher.__call__", "layers.router.check_instruction_limit"]
+)
 def test_an_internal_assertion_is_not_blamed_on_the_caller(monkeypatch, place, message):
-    def broken(*_):
+    def broken(*_, **__):
         raise AssertionError(message)
 
-    monkeypatch.setattr(f"nkilib.layers.attention.{place}", broken)
+    monkeypatch.setattr(f"nkilib.{place}", broken)
     cache = make()
     with pytest.raises(AssertionError):
         run(

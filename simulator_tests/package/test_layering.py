@@ -87,7 +87,7 @@ def test_a_wrong_import_is_caught(path, source):
     assert len(_violations(Path(path), source)) == 1
 
 
-# The parts of `nkilib.kernels`, lowest first. The two schedules do not know each other.
+# The parts of `nkilib.kernels`, lowest first. Prefill and decode do not know each other.
 KERNEL_LAYERS = [
     "tile",
     "spec",
@@ -98,6 +98,7 @@ KERNEL_LAYERS = [
     "layer",
     "prefill",
     "decode",
+    "ragged",
 ]
 
 

@@ -11,6 +11,8 @@ HARMLESS = [
     "nkilib.cache.Step.__init__: begin is gone",
     "nkilib.cache.Step.__init__: end is gone",
     "nkilib.cache.Step.__init__: manager is new and required",
+    # The decode kernel takes more, so a large batch is cut into fewer calls.
+    "nkilib.layers.Buckets.__init__: the default of max_decode_tokens was 128, and is 256",
     # None still means 2, except for so few tokens that they are run as one decode step.
     "nkilib run --chunks: the default was 2, and is None",
 ]

@@ -23,7 +23,7 @@ from nkilib.kernels.prefill.plan import HeadPass
 from nkilib.kernels.spec.geometry import Geometry
 from nkilib.kernels.spec.heads import HeadRange
 from nkilib.kernels.spec.variant import Variant
-from nkilib.kernels.tile.copies import TileCopy, dma_task, fill_task, scalar_copy
+from nkilib.kernels.tile.copies import TileCopy, as_bulk, dma_task, fill_task, scalar_copy
 from nkilib.kernels.tile.hardware import TILE, sbuf
 from nkilib.kernels.tile.tasks import PipelineStep, Task, between, interleave, run, task
 from nkilib.kernels.tile.transpose import feature_stack
@@ -246,5 +246,5 @@ def project_and_store(source: QKVSource, plan: HeadPass, outputs: list[Tensor]) 
             half = len(work) // 2
             work = step.loads + work[:half] + interleave(work[half:], step.work)
         for copy in _loads_from(tiles[index], outputs):
-            work.append(dma_task(copy.src, copy.dst))
+            work.extend(as_bulk([dma_task(copy.src, copy.dst)]))
         run(work)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import nki.language as nl
 
 from nkilib.kernels.softmax.folding import Fold
-from nkilib.kernels.softmax.masks import Mask
+from nkilib.kernels.softmax.masks import Mask, part_of
 from nkilib.kernels.spec.variant import Variant
-from nkilib.kernels.tile.hardware import TILE, sbuf
+from nkilib.kernels.tile.hardware import BANK, TILE, sbuf
 from nkilib.kernels.tile.types import Tensor
 
 _SPARE = 16  # elements after the probabilities: room for a sink's term, in whole 32 bytes
@@ -20,6 +20,21 @@ class KeySegment(nl.NKIObject):
     parts: list[Tensor]  # SBUF [d, keys...]
     width: int
     mask: Mask | None = None
+
+
+def run_segments(keys: Tensor, run: int, mask: Mask) -> list[KeySegment]:
+    """Cut keys [d, runs, ...], and the mask of them all, into segments of two banks."""
+    runs = keys.shape[1]
+    per_bank = BANK // run
+    segments = []
+    for first in range(0, runs, 2 * per_bank):
+        stop = min(runs, first + 2 * per_bank)
+        parts = []
+        for bank in range(first, stop, per_bank):
+            parts.append(keys[:, bank : min(stop, bank + per_bank)])
+        own_mask = part_of(mask, first * run, stop * run)
+        segments.append(KeySegment(parts, (stop - first) * run, own_mask))
+    return segments
 
 
 @dataclass

@@ -60,3 +60,9 @@ def take_along(choices: Tensor, indices: Tensor) -> Tensor:
     result = full(indices.shape, 0.0)  # filled first for rule R4
     nisa.nc_n_gather(dst=result, data=choices[: indices.shape[0], :], indices=clamped)
     return result
+
+
+def take_rows(dst: Tensor, plane: Tensor, indices: Tensor) -> None:
+    """dst[p] = plane[indices[p]], by a gather from a whole 2-D tensor in HBM."""
+    pattern = [[plane.shape[1], dst.shape[0]], [1, plane.shape[1]]]
+    nisa.dma_copy(dst=dst, src=plane.ap(pattern, vector_offset=indices, indirect_dim=0))

@@ -1,0 +1,214 @@
+"""This core's work items at run time: their indices, and each one's queries, keys and values.
+
+Every tile of indices has a column per item, so one instruction serves them all. An item holds one
+sequence alone, and whatever else its chunks bring along is zeroed as bits.
+"""
+
+from dataclasses import dataclass
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.paged.cache import PagedCache
+from nkilib.kernels.paged.gather_runs import (
+    GatheredRuns,
+    RunMapping,
+    byte_tokens,
+    clean,
+    gather_runs,
+    transposed_keys,
+)
+from nkilib.kernels.ragged.plan import (
+    BEGINS_TILE,
+    BLOCK,
+    CACHED_OLDEST,
+    CACHED_STOP,
+    HAS_SINK,
+    ITEM_FIELDS,
+    NEW_FIRST,
+    NEW_OLDEST,
+    NEW_OWN,
+    NEW_START,
+    NEW_STOP,
+    SLOT,
+    ItemSize,
+    StepPlan,
+)
+from nkilib.kernels.softmax.masks import column_numbers, make_mask
+from nkilib.kernels.softmax.state import KeySegment, KVChunk, ValueRuns, run_segments
+from nkilib.kernels.spec.heads import HeadRange
+from nkilib.kernels.tile.copies import load_broadcast, loaded, repeat
+from nkilib.kernels.tile.elementwise import converted, iota, scalar_op, scalar_tensor_op, tensor_op
+from nkilib.kernels.tile.finite import isolating_identity
+from nkilib.kernels.tile.hardware import TILE, core_index, is_gen2, sbuf
+from nkilib.kernels.tile.indices import floor_divide, index_dtype, take_rows
+from nkilib.kernels.tile.transpose import identity_matrix, tensor_transpose, unstack
+from nkilib.kernels.tile.types import Tensor
+
+
+@dataclass
+class ItemIndices(nl.NKIObject):
+    """In SBUF, as [128, items] fp32 unless said."""
+
+    size: ItemSize
+    cache: PagedCache
+    begins_tile: Tensor
+    has_sink: Tensor
+    mapping: RunMapping
+    cached_first: Tensor  # the first and last key of the chunk that each row sees
+    cached_last: Tensor
+    new_first: Tensor
+    new_last: Tensor
+    new_starts: Tensor  # [1, items] int32
+    new_live: Tensor  # [128 (run), keys of a run, items] int32: all bits set for the item's own
+    queries: Tensor  # see `StepPlan`
+    # Constants.
+    byte_tokens: Tensor
+    identity: Tensor | None  # on trn1
+    numbers: Tensor | None
+
+
+def find_indices(plan: StepPlan, cache: PagedCache, size: ItemSize, slides: bool) -> ItemIndices:
+    core = core_index()
+    count = plan.items.shape[2]
+    fields = load_broadcast(plan.items, core * ITEM_FIELDS * count, ITEM_FIELDS * count)
+    fields = fields.reshape_dim(1, (ITEM_FIELDS, count))
+    runs = loaded(plan.runs[core], nl.float32)
+    rows = cache.layout.token_rows(runs[:, BLOCK, :], runs[:, SLOT, :])
+    run_starts = iota(TILE, 1, 0, size.run, 0)
+    mapping = RunMapping(
+        scalar_op(rows, nl.multiply, 1.0 / size.run, dtype=index_dtype()),
+        scalar_op(fields[:, CACHED_STOP, :], nl.subtract, run_starts),
+        scalar_op(fields[:, CACHED_OLDEST, :], nl.subtract, run_starts) if slides else None,
+    )
+    new_live = sbuf((TILE, size.new_run, count), nl.int32)
+    for key in range(size.new_run):
+        keys = iota(TILE, 1, key, size.new_run, 0)
+        is_before_stop = scalar_op(fields[:, NEW_STOP, :], nl.greater, keys, nl.multiply, -1.0)
+        nisa.scalar_tensor_tensor(
+            new_live[:, key, :],
+            fields[:, NEW_FIRST, :],
+            nl.less_equal,
+            keys,
+            nl.multiply,
+            is_before_stop,
+        )
+    tokens = converted(floor_divide(iota(TILE, 1, 0, 1, 0), size.rows // size.tokens), nl.float32)
+    return ItemIndices(
+        size=size,
+        cache=cache,
+        begins_tile=fields[:, BEGINS_TILE, :],
+        has_sink=fields[:, HAS_SINK, :],
+        mapping=mapping,
+        cached_first=scalar_op(fields[:, CACHED_OLDEST, :], nl.add, tokens, nl.maximum, 0.0),
+        cached_last=scalar_op(fields[:, CACHED_STOP, :], nl.subtract, 1.0),
+        new_first=scalar_tensor_op(
+            fields[:, NEW_OLDEST, :], nl.add, tokens, nl.maximum, fields[:, NEW_FIRST, :]
+        ),
+        new_last=scalar_op(fields[:, NEW_OWN, :], nl.add, tokens),
+        new_starts=converted(fields[:1, NEW_START, :], nl.int32),
+        new_live=new_live,
+        queries=loaded(plan.queries[core], nl.float32),
+        byte_tokens=byte_tokens(cache.layout, size.run),
+        identity=identity_matrix(TILE, nl.bfloat16) if is_gen2() else None,
+        numbers=column_numbers(max(size.runs * size.run, size.new_runs * size.new_run)),
+    )
+
+
+def gather_queries(indices: ItemIndices, q: Tensor, heads: HeadRange, gather: int) -> Tensor:
+    """Start to gather several items' tokens from HBM [1, tokens, heads, d], one to a partition."""
+    _, tokens, q_heads, d_head = q.shape
+    kv_heads = q_heads // heads.q_count
+    plane = q.reshape((tokens * kv_heads, heads.q_count * d_head))
+    own = indices.queries[:, gather : gather + 1]
+    rows = scalar_op(
+        own, nl.multiply, float(kv_heads), nl.add, float(heads.first_kv), index_dtype()
+    )
+    gathered = sbuf((TILE, plane.shape[1]), nl.bfloat16)
+    take_rows(gathered, plane, rows)
+    return gathered
+
+
+def transposed_queries(indices: ItemIndices, gathered: Tensor) -> Tensor:
+    """Gathered queries as [d, (item, row)], times the scale of FP8 keys."""
+    d_head = indices.cache.layout.d_head
+    scales = indices.cache.scales
+    group = gathered.shape[1] // d_head
+    identity = isolating_identity(gathered) if is_gen2() else None
+    queries = sbuf((d_head, TILE, group), nl.bfloat16)
+    heads = unstack(gathered.reshape_dim(1, (group, d_head)), 0, group)
+    scale = 1.0 if scales == None else scales.k[:d_head, :]
+    tensor_transpose(queries.permute((0, 2, 1)), heads, scale, identity)
+    return queries.flatten_dims(1, 2)
+
+
+@dataclass
+class ItemKeys(nl.NKIObject):
+    """The keys and values of one item, as they arrive."""
+
+    column: int
+    cached: GatheredRuns
+    new: Tensor  # SBUF [runs, keys of a run, K then V]
+
+
+def gather_keys(indices: ItemIndices, new_kv: Tensor, heads: HeadRange, column: int) -> ItemKeys:
+    """`new_kv` is HBM [tokens, KV heads, K and V, d]."""
+    size = indices.size
+    cached = gather_runs(indices.cache, heads, size.run, indices.mapping, column, size.runs)
+    _, kv_heads, _, d_head = new_kv.shape
+    token = kv_heads * 2 * d_head
+    source = new_kv.ap(
+        [[size.new_run * token, size.new_runs], [token, size.new_run], [1, 2 * d_head]],
+        offset=heads.first_kv * 2 * d_head,
+        scalar_offset=indices.new_starts[:, column : column + 1],
+        indirect_dim=0,
+    )
+    new = sbuf((size.new_runs, size.new_run, 2 * d_head), nl.bfloat16)
+    # GpSimd has the gathers to start. Only trn1 lacks another engine for a run-time address.
+    mode = nisa.dge_mode.unknown if is_gen2() else nisa.dge_mode.hwdge
+    nisa.dma_copy(dst=new, src=source, dge_mode=mode)
+    return ItemKeys(column, cached, new)
+
+
+def clean_keys(indices: ItemIndices, item: ItemKeys) -> None:
+    clean(item.cached, indices.byte_tokens)
+    words = item.new.view(nl.int32)
+    live = repeat(indices.new_live[: words.shape[0], :, item.column], 2, words.shape[2])
+    item.new = tensor_op(words, nl.bitwise_and, live, nl.int32).view(nl.bfloat16)
+
+
+def _segments(
+    indices: ItemIndices, keys: Tensor, first: Tensor, last: Tensor, column: int
+) -> list[KeySegment]:
+    """Keys [d, runs, ...], of which each row sees those from `first` to `last`."""
+    depth, runs = keys.shape[:2]
+    run = keys.size // depth // runs
+    own = slice(column, column + 1)
+    rows = indices.size.rows
+    mask = make_mask(first[:rows, own], last[:rows, own], 0, runs * run, indices.numbers)
+    return run_segments(keys, run, mask)
+
+
+def item_chunk(indices: ItemIndices, item: ItemKeys) -> KVChunk:
+    """Cleaned keys and values for the softmax. The new ones take the units of the cache's codes."""
+    size = indices.size
+    scales = indices.cache.scales
+    d_head = indices.cache.layout.d_head
+    cached_keys = transposed_keys(indices.cache.layout, item.cached.keys, indices.identity)
+    new_keys = sbuf((d_head, size.new_run, size.new_runs), nl.bfloat16)
+    scale = 1.0 if scales == None else scales.k_inverse[:d_head, :]
+    sources = unstack(item.new[:, :, :d_head], 0, size.new_run)
+    tensor_transpose(new_keys, sources, scale, indices.identity)
+    new_values = item.new[:, :, d_head:]
+    if scales != None:
+        scale = scales.v_inverse[: size.new_runs, :]
+        new_values = scalar_op(new_values, nl.multiply, scale, dtype=nl.bfloat16)
+    new_keys = new_keys.permute((0, 2, 1))
+    cached = _segments(indices, cached_keys, indices.cached_first, indices.cached_last, item.column)
+    new = _segments(indices, new_keys, indices.new_first, indices.new_last, item.column)
+    return KVChunk(
+        segments=cached + new,
+        values=unstack(item.cached.values, 0, size.run) + unstack(new_values, 0, size.new_run),
+        runs=[ValueRuns(size.runs, size.run), ValueRuns(size.new_runs, size.new_run)],
+        identity=indices.identity,
+    )

@@ -1,0 +1,60 @@
+"""The ragged kernel's entry point. It is private to `AttentionLayer`, which makes its plan."""
+
+import nki
+import nki.language as nl
+
+from nkilib.kernels.layer import FusedLayer, Projection
+from nkilib.kernels.paged.cache import PagedCache
+from nkilib.kernels.paged.layout import CacheArguments, check_layout
+from nkilib.kernels.ragged.layer import ragged_layer
+from nkilib.kernels.ragged.plan import StepPlan
+from nkilib.kernels.spec.checks import check_output_projection, check_qkv_projection
+from nkilib.kernels.spec.variant import Variant, check_rope, check_variant
+
+
+@nki.jit
+def ragged_attention_block(
+    hidden_states: nl.NkiTensor,
+    qkv_weight: nl.NkiTensor,
+    op_weight: nl.NkiTensor,
+    k_cache: nl.NkiTensor,
+    v_cache: nl.NkiTensor,
+    items: nl.NkiTensor,
+    runs: nl.NkiTensor,
+    queries: nl.NkiTensor,
+    tokens: nl.NkiTensor,
+    cos_cache: nl.NkiTensor,
+    sin_cache: nl.NkiTensor,
+    sink: nl.NkiTensor | None,
+    qkv_bias: nl.NkiTensor | None,
+    op_bias: nl.NkiTensor | None,
+    scale: float = 1.0,
+    sliding_window: int = 128,
+    block_size: int = 128,
+    num_q_heads: int = 16,
+    num_kv_heads: int = 2,
+    d_head: int = 64,
+    k_scale: nl.NkiTensor | None = None,
+    v_scale: nl.NkiTensor | None = None,
+    softmax: str = "exact",
+) -> tuple[nl.NkiTensor, nl.NkiTensor, nl.NkiTensor]:
+    """`swa_fused_cte` for a batch of 1 that packs many sequences, in whole tiles of tokens.
+
+    The four tensors of a `StepPlan` take the place of the block tables and the priors.
+    """
+    heads = (num_q_heads, num_kv_heads, d_head)
+    variant = Variant(scale, sliding_window, sink, cos_cache, sin_cache, softmax)
+    sizes = check_qkv_projection(hidden_states, qkv_weight, qkv_bias, heads)
+    check_rope(variant, 1, sizes[1], d_head)
+    shape = check_variant(variant, sizes, heads, sizes[1], False)
+    check_output_projection(op_weight, op_bias, shape)
+    given = CacheArguments(k_cache, v_cache, runs, items, k_scale, v_scale, None)
+    layout = check_layout(given, num_kv_heads, block_size, d_head)
+    keys = layout.plane(k_cache, 2 if layout.is_packed else 1)
+    # The host has read the tables, so to the kernel each token has a table of one block.
+    cache = PagedCache(given, layout, keys, layout.plane(v_cache, 1), 1, block_size)
+    qkv = Projection(qkv_weight, qkv_bias)
+    layer = FusedLayer(shape, variant, hidden_states, qkv, Projection(op_weight, op_bias), cache)
+    output = nl.ndarray(hidden_states.shape, dtype=nl.bfloat16, buffer=nl.shared_hbm)
+    ragged_layer(layer, StepPlan(items, runs, queries, tokens), output[0])
+    return output, k_cache, v_cache

@@ -1,0 +1,183 @@
+"""A ragged call of a layer: project all tokens, attend item by item, then write and project.
+
+The stages meet in HBM, where a gather can pick any token. The cache is written last, since a
+recycled window hands the blocks of its prior to new tokens.
+"""
+
+import nki.isa as nisa
+import nki.language as nl
+
+from nkilib.kernels.layer import FusedLayer
+from nkilib.kernels.matmul.streaming import resident_input_steps
+from nkilib.kernels.paged.block_table import BlockLookup
+from nkilib.kernels.paged.cache import PagedCache, load_scales
+from nkilib.kernels.paged.scatter import CacheWrite, begin_write, finish_write
+from nkilib.kernels.paged.slots import SlotMapping, slots_to_write
+from nkilib.kernels.prefill.plan import plan_projection
+from nkilib.kernels.prefill.qkv import project_and_store, projected_source
+from nkilib.kernels.ragged.attend import RaggedAttention, attend, store_split_tile
+from nkilib.kernels.ragged.items import find_indices
+from nkilib.kernels.ragged.plan import (
+    BLOCK,
+    IS_SPLIT,
+    LENGTH,
+    OFFSET,
+    RESULT,
+    SLOT,
+    StepPlan,
+    item_size,
+    result_items,
+)
+from nkilib.kernels.spec.geometry import group_size
+from nkilib.kernels.spec.heads import HeadRange
+from nkilib.kernels.tile.copies import as_bulk, loaded
+from nkilib.kernels.tile.elementwise import full, scalar_op, scalar_tensor_op
+from nkilib.kernels.tile.finite import isolating_identity
+from nkilib.kernels.tile.hardware import TILE, core_count, core_index, is_gen2, own_range, sbuf
+from nkilib.kernels.tile.indices import index_dtype, take_rows
+from nkilib.kernels.tile.integers import ceil_div, share
+from nkilib.kernels.tile.tasks import PipelineStep, Task, between, interleave, prefetched, run, task
+from nkilib.kernels.tile.transpose import (
+    feature_stack,
+    slice_spans,
+    slices_of,
+    tensor_transpose,
+    unstack,
+)
+from nkilib.kernels.tile.types import Span, Tensor
+
+_FEATURES_PER_WRITE = 512  # bounds SBUF whatever the head count
+_BLOCK_FEATURES = 8192  # of attention in SBUF, over the tiles that share a pass over the weights
+_OUTPUT_PIECES_AHEAD = 6
+
+
+def _shared_scratch(shape: tuple[int, ...]) -> Tensor:
+    memory = nl.shared_hbm if core_count() > 1 else nl.private_hbm  # rule R17
+    return nl.ndarray(shape, dtype=nl.bfloat16, buffer=memory)
+
+
+def _wait_for(scratch: Tensor, on_sync: bool) -> None:
+    """A barrier holds up one engine, so two on different engines overlap."""
+    if core_count() > 1:
+        engine = nisa.engine.sync if on_sync else nisa.engine.gpsimd
+        nisa.core_barrier(data=scratch, cores=(0, 1), engine=engine)
+
+
+def _project_qkv(layer: FusedLayer, q: Tensor, new_kv: Tensor) -> None:
+    shape = layer.shape
+    outputs = [q, new_kv[:, :, 0, :].expand_dim(0), new_kv[:, :, 1, :].expand_dim(0)]
+    for part in plan_projection(shape, core_index(), core_count()):
+        source = projected_source(
+            shape, layer.variant, part.heads, layer.hidden_states, layer.qkv, True
+        )
+        project_and_store(source, part, outputs)
+
+
+def _find_slots(cache: PagedCache, tokens: Tensor, tile: int) -> SlotMapping:
+    own = tokens[:, :, tile]
+    found = BlockLookup(own[:, SLOT : SLOT + 1], full((TILE, 1), 0.0), own[:, BLOCK : BLOCK + 1])
+    offsets = own[:, OFFSET : OFFSET + 1]
+    return slots_to_write(cache, found, offsets, own[:, LENGTH : LENGTH + 1], None)
+
+
+def _write_tile(work: tuple[PagedCache, Tensor, SlotMapping, int]) -> None:
+    cache, new_kv, slots, tile = work
+    _, kv_heads, _, d_head = new_kv.shape
+    for first in range(0, kv_heads, _FEATURES_PER_WRITE // d_head):
+        heads = new_kv[:, first : min(kv_heads, first + _FEATURES_PER_WRITE // d_head)]
+        both = loaded(heads[tile * TILE : (tile + 1) * TILE], nl.bfloat16)
+        write = CacheWrite(cache, first, both[:, :, 0, :], both[:, :, 1, :], slots, 0, True, True)
+        if tile > 0:
+            write.key_before = heads[tile * TILE - 1 : tile * TILE, :, 0, :]
+        begin_write(write)
+        finish_write(write)
+
+
+def _load_attention(layer: FusedLayer, results: Tensor, rows: Tensor, stack: Tensor) -> None:
+    """Gather a tile of tokens' results, whose [128, 1] rows are given, into a `feature_stack`."""
+    shape = layer.shape
+    scales = layer.cache.scales
+    width = group_size(shape) * shape.d_head
+    per_head = results.size // width // shape.kv_heads
+    plane = results.reshape((shape.kv_heads * per_head, width))
+    attention = sbuf((TILE, shape.kv_heads * width), nl.bfloat16)
+    for head in range(shape.kv_heads):
+        own = scalar_op(rows, nl.add, float(head * per_head), dtype=index_dtype())
+        take_rows(attention[:, head * width : (head + 1) * width], plane, own)
+    identity = isolating_identity(attention) if is_gen2() else None
+    for span in slice_spans(0, attention.shape[1], stack.shape[1]):
+        dst = slices_of(stack, span)
+        src = attention[:, span[0] : span[1]].reshape_dim(1, (dst.shape[1], dst.shape[0]))
+        scale = 1.0 if scales == None else scales.v[: dst.shape[0], :]
+        tensor_transpose(dst, unstack(src, 0, src.shape[1]), scale, identity)
+
+
+def _output_block(layer: FusedLayer, output: Tensor, tiles: Span) -> tuple[Tensor, PipelineStep]:
+    """Room for the attention of some tiles, and its projection onto this core's columns."""
+    shape = layer.shape
+    rows = output[tiles[0] * TILE : tiles[1] * TILE, :]
+    stack = feature_stack(shape.q_heads * shape.d_head, rows.shape[0])
+    columns = own_range(shape.hidden)
+    steps = resident_input_steps(rows, stack, layer.out.weight, layer.out.bias, columns)
+    for step in steps:
+        step.loads = as_bulk(step.loads)
+    return stack, prefetched(steps, _OUTPUT_PIECES_AHEAD)
+
+
+def _write_tasks(cache: PagedCache, new_kv: Tensor, tokens: Tensor) -> list[Task]:
+    # Backwards, so that a lone tile is written by the core that does not project it.
+    first, stop = share(tokens.shape[2], core_count() - 1 - core_index(), core_count())
+    writes = []
+    for tile in range(first, stop):
+        writes.append(task(_write_tile, (cache, new_kv, _find_slots(cache, tokens, tile), tile)))
+    return writes
+
+
+def ragged_layer(layer: FusedLayer, plan: StepPlan, output: Tensor) -> None:
+    """Write HBM `output` [packed tokens, hidden size], and the caches."""
+    shape = layer.shape
+    cache = layer.cache
+    group = group_size(shape)
+    window = layer.variant.sliding_window
+    size = item_size(group, window, shape.tokens, core_count() * plan.items.shape[2])
+    stored = result_items(plan.items.shape[2])
+    q = _shared_scratch((1, shape.tokens, shape.q_heads, shape.d_head))
+    new_kv = _shared_scratch((shape.tokens, shape.kv_heads, 2, shape.d_head))  # K beside V
+    results = _shared_scratch((shape.kv_heads, core_count(), stored, size.rows, shape.d_head))
+
+    indices = find_indices(plan, cache, size, window > 0)
+    _project_qkv(layer, q, new_kv)
+    load_scales(cache)
+    tokens = loaded(plan.tokens, nl.float32)
+    own_results = float(core_index() * stored * size.tokens)
+    rows = scalar_tensor_op(
+        tokens[:, IS_SPLIT, :], nl.multiply, own_results, nl.add, tokens[:, RESULT, :]
+    )
+    _wait_for(q, False)
+    _wait_for(new_kv, True)
+
+    tiles = shape.tokens // TILE
+    blocks = ceil_div(tiles, max(1, min(4, _BLOCK_FEATURES // (shape.q_heads * shape.d_head))))
+    stack, projection = _output_block(layer, output, share(tiles, 0, blocks))
+    for head in range(shape.kv_heads):
+        heads = HeadRange(head * group, group, head, 1)
+        own = results[head, core_index()]
+        attention = RaggedAttention(layer.variant, indices, heads, q, new_kv, own)
+        state = attend(attention)
+        if head == shape.kv_heads - 1:
+            run(projection.loads)
+            _wait_for(results, True)
+        if core_count() > 1:
+            store_split_tile(attention, state)
+
+    writes = _write_tasks(cache, new_kv, tokens)
+    for block in range(blocks):
+        first, stop = share(tiles, block, blocks)
+        if block > 0:
+            stack, projection = _output_block(layer, output, (first, stop))
+            run(projection.loads)
+        for tile in range(first, stop):
+            own = stack[:, :, (tile - first) * TILE : (tile - first + 1) * TILE]
+            _load_attention(layer, results, rows[:, tile : tile + 1], own)
+        first, stop = share(len(writes), block, blocks)
+        run(interleave(projection.work, between(writes, first, stop)))

@@ -1,0 +1,74 @@
+"""Rough times of a layer's kernel calls, by which it chooses among ways to cut a step.
+
+Each time is a sum of terms that grow with the call, times rates fitted to the timing model by
+`python -m validation.call_costs`. A poor estimate costs speed, never correctness.
+"""
+
+from typing import NamedTuple
+
+from nkilib.cache.addressing import blocks_for
+from nkilib.kernels.ragged.plan import item_size
+from nkilib.kernels.spec.geometry import Geometry, group_size
+from nkilib.kernels.spec.window import is_narrow, prior_reach
+from nkilib.kernels.tile.hardware import TILE
+from nkilib.targets import Target
+
+
+class Amounts(NamedTuple):
+    """What a call's time grows with, for one core."""
+
+    launch: float
+    weights: float  # microseconds to load them
+    projections: float  # microseconds of their matmuls
+    keys: float  # thousands that are gathered from the cache
+    scores: float  # thousands of columns, each of up to 128 rows
+    tiles: float  # query tiles, or work items
+
+
+# Microseconds for each unit of a term, on trn1 and inf2, and on later chips.
+RATES = {
+    "decode": (
+        Amounts(42.4, 0.426, 1.41, 1.03, 2.62, 0.914),
+        Amounts(47.7, 0.236, 1.6, 0.957, 1.48, 0.57),
+    ),
+    "prefill": (
+        Amounts(37.6, 0.43, 1.05, 6.99, 1.26, 0.681),
+        Amounts(65.6, 0.0707, 0.758, 15.7, 0.971, 1.58),
+    ),
+    "ragged": (
+        Amounts(34, 0.553, 1.36, 0.779, 1.71, 3.31),
+        Amounts(54.7, 1.1, 1.06, 0.618, 0.819, 2.63),
+    ),
+}
+
+
+def terms(kernel: str, shape: Geometry, work_items: int, target: Target, cores: int) -> Amounts:
+    """For a ragged call, `shape.window` is the layer's own, or 0."""
+    weights = shape.hidden * 2 * (shape.q_heads + shape.kv_heads) * shape.d_head
+    tokens = shape.batch * shape.tokens
+    if kernel == "ragged":
+        size = item_size(group_size(shape), shape.window, tokens, work_items)
+        tiles = work_items * shape.kv_heads
+        keys = tiles * size.runs * size.run
+        scores = keys + tiles * size.new_runs * size.new_run
+    elif kernel == "decode":
+        tiles = shape.batch * blocks_for(shape.tokens * shape.q_heads, TILE)
+        keys = shape.batch * shape.kv_heads * prior_reach(shape)
+        scores = keys * min(TILE, shape.tokens * group_size(shape)) // TILE
+    else:
+        tiles = 0 if is_narrow(shape) else blocks_for(tokens, TILE) * shape.q_heads
+        keys = shape.kv_heads * prior_reach(shape)
+        scores = tiles * min(shape.window, prior_reach(shape) + tokens // 2)
+    return Amounts(
+        launch=1,
+        weights=2 * weights / target.dma_gb_per_s / 1e3 / cores,
+        projections=2 * weights * tokens / target.sustained_tflops / 1e6 / cores,
+        keys=keys * shape.d_head / 64 / 1e3 / cores,
+        scores=scores / 1e3 / cores,
+        tiles=tiles / cores,
+    )
+
+
+def time_us(kernel: str, amounts: Amounts, target: Target) -> float:
+    rates = RATES[kernel][target.generation > 2]
+    return sum(rate * amount for rate, amount in zip(rates, amounts, strict=True))

@@ -1,0 +1,169 @@
+"""Chooses the kernel calls of a step: the fused kernels, the ragged one, or some of each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nkilib._host.window import visible_count
+from nkilib.cache.addressing import Addressing, blocks_for, power_of_two
+from nkilib.cache.step import Piece
+from nkilib.kernels.decode.plan import check_decode_instructions, most_decode_tokens
+from nkilib.kernels.prefill.plan import check_instruction_limit
+from nkilib.kernels.ragged.plan import ItemSize, item_size, supports
+from nkilib.kernels.spec.geometry import Geometry, geometry
+from nkilib.kernels.spec.support import MAX_CONTEXT, MAX_DECODE_TOKENS
+from nkilib.kernels.tile.hardware import TILE, TRANSPOSE_IDENTITY_BYTES
+from nkilib.layers import costs
+from nkilib.layers.buckets import WORK_ITEM_BUCKETS, Buckets, Call, plan_calls
+from nkilib.layers.refusals import is_refusal
+from nkilib.layers.work_items import query_tiles
+from nkilib.targets import Target
+
+# The ragged kernel may take the sequences of up to so many new tokens, or all of them.
+_RAGGED_UP_TO = (MAX_DECODE_TOKENS, 2 * TILE)
+# Where tables grow with the context, the fused kernels have many shapes. In an uneven step such a
+# call must save this much to be worth its compilation.
+_SHAPE_TOLL_US = 200  # on one core
+_SHORT_CONTEXT = 1024  # decodes within it count as even
+_FEW_ITEMS = 32  # beside more, some idle tiles of tokens cost too little to deserve a shape
+
+
+class CallShape(NamedTuple):
+    """The sizes of one kernel call. A device compiles each once, for all layers that are alike."""
+
+    kernel: Literal["decode", "prefill", "ragged"]
+    batch: int
+    tokens: int  # of each sequence; of all together in a ragged call
+    context: int  # the positions that a block table covers; 0 in a ragged call
+    work_items: int  # of a ragged call; otherwise 0
+
+
+def kernel_window(window: int, context: int) -> int:
+    """Padding may widen a table past the kernels' limit, which no real token's view exceeds."""
+    return MAX_CONTEXT if context and visible_count(context - 1, window) > MAX_CONTEXT else window
+
+
+@dataclass(frozen=True)
+class Router:
+    """All that decides how a layer cuts a step. Layers that agree on it share their calls."""
+
+    hidden: int
+    heads: tuple[int, int, int]  # query heads, KV heads, d
+    window: int
+    addressing: Addressing
+    buckets: Buckets
+    target: Target
+    cores: int
+
+    def calls(
+        self, priors: Sequence[int], counts: Sequence[int], cuts: Mapping[int, Sequence[int]]
+    ) -> list[Call]:
+        """The way that is estimated to be fastest. Sequences with `cuts` are prefilled alone."""
+        packable = [row for row in range(len(counts)) if row not in cuts]
+        choices: list[tuple[int, ...]] = [()]
+        if len(counts) > 1 and self.buckets.max_work_items and supports(self.heads):
+            for most in (*_RAGGED_UP_TO, self.buckets.max_prefill_tokens):
+                most = min(most, self.buckets.max_prefill_tokens)
+                choices.append(tuple(row for row in packable if counts[row] <= most))
+        ways = []
+        for rows in dict.fromkeys(choices):
+            calls = self._ragged_calls(rows, priors, counts)
+            packed = {piece.row for call in calls for piece in call.pieces}
+            rest = {row: count for row, count in enumerate(counts) if row not in packed}
+            fresh = {row for row in rest if priors[row] == 0}
+            calls += plan_calls(rest, self.buckets, lambda c: self._fits(c, priors), cuts, fresh)
+            ways.append(calls)
+        if len(ways) == 1:
+            return ways[0]
+        is_even = max(counts) <= MAX_DECODE_TOKENS and max(priors) <= max(
+            2 * min(priors), _SHORT_CONTEXT
+        )
+        toll = 0 if is_even or self.addressing.has_one_span else _SHAPE_TOLL_US / self.cores
+
+        def cost(way: list[Call]) -> float:
+            return self._time_us(way, priors) + toll * sum(not call.work_items for call in way)
+
+        return min(ways, key=cost)
+
+    def shape(self, call: Call, priors: Sequence[int]) -> CallShape:
+        if call.work_items:
+            return CallShape("ragged", 1, call.tokens, 0, call.work_items)
+        starts = np.array([priors[row] + start for row, start, _ in call.pieces])
+        span = self.addressing.span(
+            int((starts - self.addressing.first_seen(starts)).max()), call.tokens
+        )
+        size = self.addressing.block_size
+        context = blocks_for(span, size) * size
+        return CallShape(
+            "decode" if call.is_decode else "prefill", call.batch, call.tokens, context, 0
+        )
+
+    def geometry(self, shape: CallShape) -> Geometry:
+        sizes = (shape.batch, shape.tokens, self.hidden)
+        window = kernel_window(self.window, shape.context)
+        return geometry(sizes, self.heads, window, shape.context or self.window)
+
+    def item_size(self, tokens: int, work_items: int) -> ItemSize:
+        return item_size(self.heads[0] // self.heads[1], self.window, tokens, work_items)
+
+    def terms(self, shape: CallShape) -> costs.Amounts:
+        sizes = self.geometry(shape)
+        return costs.terms(shape.kernel, sizes, shape.work_items, self.target, self.cores)
+
+    def _time_us(self, calls: list[Call], priors: Sequence[int]) -> float:
+        shapes = (self.shape(call, priors) for call in calls)
+        return sum(costs.time_us(shape.kernel, self.terms(shape), self.target) for shape in shapes)
+
+    def _fits(self, call: Call, priors: Sequence[int]) -> bool:
+        """Whether a fused call stays within SBUF, and under the compiler's limit."""
+        shape = self.geometry(self.shape(call, priors))
+        sbuf_bytes = self.target.sbuf_usable_bytes - TRANSPOSE_IDENTITY_BYTES
+        if call.is_decode and call.batch * call.tokens > most_decode_tokens(shape, sbuf_bytes):
+            return False
+        try:
+            (check_decode_instructions if call.is_decode else check_instruction_limit)(shape)
+        except AssertionError as assertion:
+            if not is_refusal(assertion):
+                raise
+            return False
+        return True
+
+    def _packed_tokens(self, counts: np.ndarray, work_items: int) -> int:
+        """A ragged call of one tile has small query tiles, and so is kept for decodes."""
+        total = int(counts.sum())
+        if total <= TILE and counts.max() <= MAX_DECODE_TOKENS:
+            return TILE
+        least = 2 * TILE if work_items <= _FEW_ITEMS else 4 * TILE
+        return max(power_of_two(total), min(least, self.buckets.max_prefill_tokens))
+
+    def _ragged_calls(
+        self, rows: tuple[int, ...], priors: Sequence[int], counts: Sequence[int]
+    ) -> list[Call]:
+        """Whole sequences, as many to a call as fit. One that fits no call is left out."""
+        if not rows:
+            return []
+        before, new = np.array(priors)[list(rows)], np.array(counts)[list(rows)]
+        needed: dict[ItemSize, int] = {}
+        for items in WORK_ITEM_BUCKETS:
+            tokens = self._packed_tokens(new, items)
+            if tokens > self.buckets.max_prefill_tokens or items > self.buckets.max_work_items:
+                break
+            size = self.item_size(tokens, items)
+            if size not in needed:
+                needed[size] = query_tiles(before, new, self.window, size).items.sum()
+            if needed[size] <= items:
+                return [
+                    Call(tuple(Piece(row, 0, counts[row]) for row in rows), 1, tokens, False, items)
+                ]
+        if len(rows) == 1:
+            return []
+        half = int(
+            np.clip(np.searchsorted(np.cumsum(new), new.sum() / 2, "right"), 1, len(rows) - 1)
+        )
+        return [
+            c
+            for part in (rows[:half], rows[half:])
+            for c in self._ragged_calls(part, priors, counts)
+        ]
