@@ -13,6 +13,7 @@ from nkilib._host.text_files import read_text
 from nkilib.bench.tally import Tally
 from nkilib.cli import options
 from nkilib.errors import ConfigError
+from nkilib.kernels.spec.support import BOUNDED_MARGIN, SOFTMAXES
 from nkilib.launch import BACKENDS, Launch, Launcher, observe, resolve
 
 # Of a layer's mean error per token: a few times what rounding costs, and far below a wrong mask.
@@ -40,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--scales", type=Path, metavar="FILE", help="from nkilib calibrate")
     parser.add_argument(
+        "--softmax", choices=SOFTMAXES, default="exact", help="of prefill (default: %(default)s)"
+    )
+    parser.add_argument(
         "--verify", action="store_true", help="compare each layer with stock transformers"
     )
     parser.add_argument(
@@ -61,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     prompt = _prompt_ids(args, tokenizer, config.max_positions)
     model = loading.load_model(args.model, args.dtype)
     loading.check_vocabulary(model, prompt)
-    nki = use_nki_attention(model, args.kv_dtype, scales=scales, backend=launcher)
+    nki = use_nki_attention(model, args.kv_dtype, scales=scales, backend=launcher, softmax=args.softmax)
 
     recording = verification.Recording(model)
     meter = _Meter(len(prompt), len(config.windows))
@@ -73,6 +77,7 @@ def run(args: argparse.Namespace) -> int:
     _say(meter.summary(launcher, sum(nki.cache.memory().values()), args.kv_dtype))
     if not args.verify:
         return 0
+    _report_margin(recording.logit_excesses())
     return _report_errors(recording.token_errors(), _ERROR_LIMITS[args.kv_dtype])
 
 
@@ -187,6 +192,18 @@ class _Meter:
             f"{kv_dtype} cache {cache_bytes / 2**20:.1f} MiB; modelled attention on "
             f"{launcher.target.name}: prefill {self._prefill.time_us() / 1000:.2f} ms{per_token}]"
         )
+
+
+def _report_margin(excesses: list[float | None]) -> None:
+    found = {layer: each for layer, each in enumerate(excesses) if each is not None}
+    if not found:
+        return
+    layer = max(found, key=found.__getitem__)
+    verdict = "within" if found[layer] <= BOUNDED_MARGIN else "PAST"
+    _say(
+        f"\nA logit passes the bounded softmax's estimate by up to {found[layer]:.1f}, in layer "
+        f"{layer}: {verdict} its margin of {BOUNDED_MARGIN:.0f}."
+    )
 
 
 def _report_errors(errors: list[Any], limit: float) -> int:

@@ -24,7 +24,7 @@ class ParallelAttentionLayer(AttentionLayer):
     Args:
         weights: The whole layer's, of which this rank keeps a copy of its heads.
         process_group: The ranks that share the layer. None is the default group.
-        scale: As for `AttentionLayer`, like `backend` and `buckets`.
+        scale: As for `AttentionLayer`, like `backend`, `buckets` and `softmax`.
     """
 
     def __init__(
@@ -35,8 +35,9 @@ class ParallelAttentionLayer(AttentionLayer):
         scale: float | None = None,
         backend: str | Launcher | None = None,
         buckets: Buckets | None = None,
+        softmax: str = "exact",
     ) -> None:
-        super().__init__(weights, scale=scale, backend=backend, buckets=buckets)
+        super().__init__(weights, scale=scale, backend=backend, buckets=buckets, softmax=softmax)
         self.process_group = _joined(process_group)
         self.weights = weights.shard(self.process_group.rank(), self.process_group.size())
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nkilib.bench import tally
 from nkilib.cli.main import main
-from nkilib.integrations.hf import KVScales, modules
+from nkilib.integrations.hf import KVScales, modules, verification
 from nkilib.launch import observe
 from nkilib.sim import profile
 from simulator_tests.integrations.hf_models import VOCABULARY, small, tokens, with_kernels
@@ -72,6 +72,25 @@ def test_verify_passes_and_finds_the_layer_with_a_wrong_sink(capsys, folder, mon
     monkeypatch.setattr(modules, "weights_of", with_a_wrong_sink)
     status, _, err = run(capsys, *command)
     assert status == 1 and err.endswith("in layer 0.\n")
+
+
+def test_verify_reports_the_bounded_softmaxs_margin(capsys, folder):
+    flags = ("--max-new-tokens", 2, "--verify", "--softmax", "bounded")
+    with observe((launches := []).append):
+        status, _, err = run(capsys, "generate", folder, words(tokens(140).tolist()), *flags)
+    assert status == 0 and {each.kwargs["softmax"] for each in launches} == {"bounded"}
+    assert 0 < float(re.search(r"by up to ([\d.]+), in layer 1: within its margin of 80", err)[1])
+
+
+@pytest.mark.parametrize(
+    ("window", "sink", "excess"), [(0, None, 90), (0, 30, 70), (0, 200, 0), (150, None, 100)]
+)
+def test_a_logits_excess_is_over_the_sink_the_first_token_and_itself(window, sink, excess):
+    """The first key's logit is 10 and another's is 100; the rest are 0."""
+    q, k = torch.ones(2, 300, 1), torch.zeros(1, 300, 1)
+    k[0, 0], k[0, 280] = 10, 100
+    sinks = None if sink is None else torch.full((2,), float(sink))
+    assert verification.logit_excess(q, k, sinks, window) == excess
 
 
 def test_the_tally_is_the_sum_of_every_launchs_modelled_time(monkeypatch):

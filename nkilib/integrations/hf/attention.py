@@ -44,6 +44,7 @@ def use_nki_attention(
     process_group: Any = None,
     max_rewind: int = 64,
     check_weights: bool = True,
+    softmax: str = "exact",
 ) -> "NkiAttention":
     """Move a GPT-OSS, Llama, Mistral, Ministral or Qwen2 model's attention onto the kernels.
 
@@ -54,7 +55,7 @@ def use_nki_attention(
         kv_dtype: "bfloat16", or an FP8 type such as "float8_e4m3".
         scales: For FP8, the scales or their file. None takes the checkpoint's, or calibrates.
         max_tokens_per_seq: The longest sequence. None is the config's max_position_embeddings.
-        backend: As for `AttentionLayer`, like `buckets`.
+        backend: As for `AttentionLayer`, like `buckets` and `softmax`.
         process_group: The ranks among which to split the heads. None keeps them all here.
         max_rewind: The tokens that `crop` can always drop, as after a draft, from a sliding window.
         check_weights: Checksum the model at every call. False promises that no weight changes.
@@ -72,7 +73,7 @@ def use_nki_attention(
     build: Any = AttentionLayer
     if process_group is not None:
         build = partial(ParallelAttentionLayer, process_group=process_group)
-    build = partial(build, backend=launcher, buckets=buckets)
+    build = partial(build, backend=launcher, buckets=buckets, softmax=softmax)
     layers = Layers(model, build, dtype in FP8, check_weights)
     if scales is not None and not isinstance(scales, KVScales):
         scales = KVScales.load(scales)

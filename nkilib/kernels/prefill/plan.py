@@ -13,7 +13,7 @@ from nkilib.kernels.tile.hardware import BANK, MAX_INSTRUCTIONS, TILE, sbuf_budg
 from nkilib.kernels.tile.integers import ceil_div, round_up, share
 
 _SMALL_TILES_BYTES = 6144  # slots, masks, statistics, and RoPE's tables and products
-_RUNS_BYTES = 12288  # the next sequence's prior, on its way to the KV scratch
+_RUNS_BYTES = 6144  # the next sequence's prior, on its way to the KV scratch
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ def plan_prefill(shape: Geometry, core: int, cores: int, has_output: bool) -> Pr
     for chunk in _chunk_choices(shape):
         if _fits(shape, HeadRange(0, group_size(shape), 0, 1), chunk, False):
             return PrefillPlan(_head_passes(shape, chunk, core, cores), chunk, False)
-    chunk = _chunk_choices(shape)[-1]
+    chunk = min(_chunk_choices(shape)[-1], BANK // TILE)
     assert _fits(shape, HeadRange(0, 1, 0, 1), chunk, False), (
         f"hidden_states has a hidden size of {shape.hidden}; that is past the limit at which one "
         f"head's weights fit the {sbuf_budget()} bytes of an SBUF partition"
