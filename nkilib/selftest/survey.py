@@ -122,7 +122,8 @@ def _ragged_calls() -> Iterator[Call]:
 def calls() -> Iterator[Call]:
     for workload in _PREFILLS:
         yield swa_fused_cte, placeholder_arguments(workload)
-    yield swa_fused_cte, placeholder_arguments(_PREFILLS[4], softmax="bounded")
+    for workload in _PREFILLS[4:6]:
+        yield swa_fused_cte, placeholder_arguments(workload, softmax="bounded")
     for workload in _DECODES:
         yield swa_fused_tkg, placeholder_arguments(workload)
     for workload in _STAGED:

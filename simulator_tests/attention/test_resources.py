@@ -139,7 +139,7 @@ def test_the_longest_context_stays_under_the_instruction_limit(target):
     assert 16 * max(prefill * 2048 // 128, decode * 64) < 5_000_000
 
 
-@both_chips
+@pytest.mark.parametrize(("target", "cores"), [("trn1", 1), ("trn2", 1), ("trn2", 2)])
 @pytest.mark.parametrize(
     "change",
     [
@@ -148,12 +148,13 @@ def test_the_longest_context_stays_under_the_instruction_limit(target):
         {"hidden": 3072, "q_heads": 8, "kv_heads": 8, "d_head": 128, "window": 100},
         {"hidden": 8192, "q_heads": 4, "kv_heads": 1, "d_head": 128, "window": 0},
         {"hidden": 576, "q_heads": 48, "kv_heads": 3, "window": 2000, "cache_dtype": "bf16"},
+        {"window": 0, "batch": 2},
         {"hidden": 704, "q_heads": 64, "kv_heads": 1, "batch": 2},
         {"hidden": 1568, "q_heads": 32, "kv_heads": 1, "d_head": 128, "window": 0, "batch": 2},
     ],
     ids=str,
 )
-def test_the_planners_sbuf_estimate_is_an_upper_bound(target, change, monkeypatch):
+def test_the_planners_sbuf_estimate_is_an_upper_bound(target, cores, change, monkeypatch):
     estimates = []
 
     def run_and_estimate(state, part):
@@ -166,6 +167,6 @@ def test_the_planners_sbuf_estimate_is_an_upper_bound(target, change, monkeypatc
     monkeypatch.setattr(layer, "project_attention", lambda *_: None)  # it has its own planner
     tokens = 260 if "batch" in change else 640
     workload = replace(HEADLINE, tokens=tokens, prior=2100, **change)
-    launcher = resolve("simulator", target=target, cores=1)
+    launcher = resolve("simulator", target=target, cores=cores)
     peak = profile_of(launcher, swa_fused_cte, workload).sbuf_peak_bytes
     assert 0.6 * max(estimates) < peak <= max(estimates)
