@@ -16,7 +16,7 @@ BF16 = CACHE_DTYPES["bf16"]
 EIGHT = Workload(batch=8, tokens=1, block_size=32, prior=(200, 3, 131, 64, 77, 250, 129, 40))
 VICTIM = 2
 # Long enough for key-major scores, with several sequences to a softmax on each core.
-STACKED = {"batch": 16, "prior": 2 * EIGHT.prior, "window": 0, "table_width": 20}
+STACKED = {"batch": 16, "prior": 2 * EIGHT.prior, "window": 0, "table_width": 30}
 
 expects_nan = pytest.mark.filterwarnings("ignore:the output has NaN")
 
@@ -84,7 +84,7 @@ def test_one_bad_sequence_leaves_a_decode_batch_as_it_was(launcher, name, value,
     _check_others_unharmed(run, replace(EIGHT, **changes), name, value)
 
 
-@pytest.mark.parametrize("changes", [{}, {"q_heads": 64}, {"window": 0, "table_width": 20}])
+@pytest.mark.parametrize("changes", [{}, {"q_heads": 64}, {"window": 0, "table_width": 30}])
 @expects_nan
 def test_a_bad_draft_token_spares_the_ones_before_it(launcher, changes):
     def run(**arguments):

@@ -98,7 +98,7 @@ def test_decode_of_one_long_sequence(launcher, workload):
 
 @each_workload(
     {},
-    {"tokens": 3, "window": 600, "cache_dtype": "bf16", "block_size": 16},
+    {"tokens": 3, "window": 780, "cache_dtype": "bf16", "block_size": 16},
     {"q_heads": 3, "kv_heads": 1, "sink": False, "stale_entries": True, "idle_rows": (2,)},
     {"q_heads": 3, "kv_heads": 3, "tokens": 2, "window": 701, "cache_dtype": "bf16"},
     {"d_head": 128, "cache_dtype": "e5m2", "unused_byte": 0x7C},

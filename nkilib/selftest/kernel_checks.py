@@ -20,7 +20,7 @@ from nkilib.workload.stages import run_stages
 
 _PREFILL = Workload(tokens=200, hidden=288, prior=130, block_size=32)
 _DECODE = replace(_PREFILL, batch=3, tokens=1, prior=(0, 131, 190))
-_LONG: dict[str, Any] = {"window": 0, "prior": 700, "cache_dtype": "e4m3fn"}
+_LONG: dict[str, Any] = {"window": 0, "prior": 800, "cache_dtype": "e4m3fn"}
 _PACKED = replace(_DECODE, tokens=21, q_heads=8, kv_heads=1)
 _LONG_AND_SHORT: dict[str, Any] = _LONG | {"prior": (0, 2500, 131)}
 _STAGES = ("qkv_rope", "paged_attention", "write_kv_cache", "output_projection")

@@ -59,7 +59,7 @@ _DECODES = [
     replace(_STEP, batch=40, q_heads=1, kv_heads=1, window=50, table_width=700, rope_dtype="bf16"),
     replace(_STEP, q_heads=1, kv_heads=1, rope_dtype="bf16"),
     Workload(batch=40, tokens=2, q_heads=8, kv_heads=1, window=256, prior=2400),
-    replace(_STEP, batch=16, window=0, prior=600),  # key-major, with stacked query tiles
+    replace(_STEP, batch=16, window=0, prior=800),  # key-major, with stacked query tiles
     replace(_STEP, tokens=5, q_heads=16, window=0, prior=6200),  # query-major split-KV
     replace(_STEP, batch=2, tokens=8, window=0, prior=9000, cache_dtype="e5m2"),
     replace(_STEP, window=0, prior=9000, block_size=16, cache_dtype="e4m3"),

@@ -34,7 +34,7 @@ every_schedule = pytest.mark.parametrize(
         pytest.param(swa_fused_cte, replace(PREFILL, window=0, d_head=128), id="wide-128"),
         pytest.param(swa_fused_tkg, replace(PREFILL, tokens=2, batch=3), id="decode"),
         pytest.param(
-            swa_fused_tkg, replace(PREFILL, tokens=2, prior=600, window=0), id="decode-key-major"
+            swa_fused_tkg, replace(PREFILL, tokens=2, prior=2100, window=0), id="decode-key-major"
         ),
         pytest.param(run_ragged, replace(PREFILL, tokens=40), id="ragged"),
     ],

@@ -28,7 +28,8 @@ _CHUNKS_WORTH_A_SPLIT = 4  # merging two splits takes as long as one chunk
 GATHERS_AHEAD = 4  # chunks
 
 # Key-major scores.
-_LEAST_KEY_MAJOR_REACH = 512
+_LEAST_REACH = 512
+_LEAST_REACH_BY_HEAD = 768  # where each of two KV heads takes a gather, sharing them gains more
 _MOST_KEY_MAJOR_ROWS = 32  # of a sequence; with more, query-major scores fill the partitions
 _MOST_RUN_BYTES = 8192  # of a head group's K or V
 _STACK_SCORES = 1024  # per partition: enough to outweigh a softmax step's small instructions
@@ -153,9 +154,17 @@ def _key_major_cost(shape: Geometry, run: int, cores: int) -> float:
     return (items + _DRAIN_ITEMS) * max(gathering, computing)
 
 
+def _suits_key_major(shape: Geometry) -> bool:
+    """Query-major tiles share gathers among short sequences, and are quicker for a lone chunk."""
+    reach = prior_reach(shape)
+    least = _LEAST_REACH_BY_HEAD if is_gen2() and _group_kv_heads(shape) > 1 else _LEAST_REACH
+    is_long = reach >= least and shape.batch * reach > TILE * _LONGEST_RUN
+    return is_long and _sequence_rows(shape) <= _MOST_KEY_MAJOR_ROWS
+
+
 def _key_major_run(shape: Geometry, cache: CacheLayout, spare: int, cores: int) -> int:
     """The best length of run for key-major scores; 0 if query-major ones serve better."""
-    if prior_reach(shape) < _LEAST_KEY_MAJOR_REACH or _sequence_rows(shape) > _MOST_KEY_MAJOR_ROWS:
+    if not _suits_key_major(shape):
         return 0
     best = 0
     for run in (8, 16, 32, 64):
