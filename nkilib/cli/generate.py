@@ -65,7 +65,9 @@ def run(args: argparse.Namespace) -> int:
     prompt = _prompt_ids(args, tokenizer, config.max_positions)
     model = loading.load_model(args.model, args.dtype)
     loading.check_vocabulary(model, prompt)
-    nki = use_nki_attention(model, args.kv_dtype, scales=scales, backend=launcher, softmax=args.softmax)
+    nki = use_nki_attention(
+        model, args.kv_dtype, scales=scales, backend=launcher, softmax=args.softmax
+    )
 
     recording = verification.Recording(model)
     meter = _Meter(len(prompt), len(config.windows))

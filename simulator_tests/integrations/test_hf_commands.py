@@ -79,7 +79,7 @@ def test_verify_reports_the_bounded_softmaxs_margin(capsys, folder):
     with observe((launches := []).append):
         status, _, err = run(capsys, "generate", folder, words(tokens(140).tolist()), *flags)
     assert status == 0 and {each.kwargs["softmax"] for each in launches} == {"bounded"}
-    assert 0 < float(re.search(r"by up to ([\d.]+), in layer 1: within its margin of 80", err)[1])
+    assert float(re.search(r"by up to ([\d.]+), in layer 1: within its margin of 80", err)[1]) > 0
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,11 @@ def _transposing_tasks(state: PassState, tile: TileState) -> list[Task]:
     return tasks + [task(add_to_scratch, tile), task(_begin_write, tile)] + tile.passes.first.loads
 
 
+def _exchanges(state: PassState) -> bool:
+    """Whether the other core has half of the heads, and half of the output's columns."""
+    return state.output_weights != None and state.source.heads.q_count < state.source.shape.q_heads
+
+
 def _output_tasks(state: PassState, tile: TileState) -> tuple[list[Task], list[Task]]:
     """Project a tile's attention, if there are weights, and store it. Returns two phases."""
     queries = known(tile.queries)
@@ -189,9 +194,9 @@ def _output_tasks(state: PassState, tile: TileState) -> tuple[list[Task], list[T
         first = state.source.heads.first_q * queries.shape.d_head
         return [dma_task(rows[:, first : first + attention.shape[1]], attention)], []
     stack = feature_stack(queries.shape.q_heads * queries.shape.d_head)
-    if state.source.heads.q_count == queries.shape.q_heads:
+    if not _exchanges(state):
         before = transpose_tasks(stack[:, :, :count], attention, not is_gen2())
-    else:  # the other core has the other heads, and the other columns of the weights
+    else:
         halves = stack.reshape_dim(1, (2, stack.shape[1] // 2))
         own = halves[:, core_index(), :, :]
         before = transpose_tasks(own, queries.output.flatten_dims(1, 2), True)
@@ -218,6 +223,7 @@ def _other_tasks(state: PassState, tiles: list[TileState], now: int) -> list[Tas
     transposing = _at(tiles, now + 1)
     writing = _at(tiles, now - 1)  # late, so that its small DMAs have long arrived
     leaving = _at(tiles, now - 2)
+    exchanged = _at(tiles, now - 3)
     loads: list[Task] = []
     early: list[Task] = []  # short tasks, dealt among the QKV matmuls
     late: list[Task] = []  # and among those of the output projection
@@ -240,6 +246,12 @@ def _other_tasks(state: PassState, tiles: list[TileState], now: int) -> list[Tas
     if leaving != None and leaving.has_queries:
         before, output = _output_tasks(state, leaving)
         early = early + before if is_gen2() else before + early
+        if _exchanges(state):  # an exchange waits for earlier stores, so it goes a round ahead
+            leaving.late_output = output
+            output = []
+    if exchanged != None and exchanged.late_output != None:
+        output = exchanged.late_output
+        exchanged.late_output = None
     return loads + interleave(interleave(qkv, early) + interleave(output, late), scatters)
 
 
@@ -276,7 +288,7 @@ def run_pass(state: PassState, plan: HeadPass) -> None:
     second_tile = _run_prologue(state, between(tiles, 0, OPENING_TILES))
     run(interleave(second_tile, _other_tasks(state, tiles, -1)))
     pipeline = SoftmaxPipeline()
-    for now in range(len(tiles) + 2):
+    for now in range(len(tiles) + 3):
         tile = _at(tiles, now)
         if is_narrow(state.source.shape):
             attention = narrow_tasks(pipeline, tile)

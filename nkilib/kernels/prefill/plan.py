@@ -72,7 +72,7 @@ def sbuf_bytes(shape: Geometry, heads: HeadRange, chunk: int, fuses_output: bool
         columns = shape.hidden
         if heads.q_count < shape.q_heads:  # half of them, and the other core's attention
             columns = round_up(shape.hidden, 2 * HIDDEN_MULTIPLE) // 2
-            attention += 2 * q_bytes
+            attention += 4 * q_bytes
         attention += resident_bytes(shape.q_heads * shape.d_head, columns) + 2 * BANK * 2
     # While a pass opens, trn1 holds a third tile of inputs and none of the rest.
     return total + max(attention, inputs)
@@ -166,14 +166,26 @@ def _fused_halves(shape: Geometry, core: int) -> PrefillPlan | None:
     return None
 
 
+def _is_short(shape: Geometry) -> bool:
+    """Whether it pays more for a core to load half the weights than half the tokens.
+
+    Both cores would repeat the set-up of each further sequence, and all of a lone KV head.
+    """
+    weight_columns = 2 * (shape.q_heads + shape.kv_heads) * shape.d_head
+    return shape.batch == 1 and shape.kv_heads > 1 and 3 * shape.tokens <= weight_columns
+
+
 def plan_prefill(shape: Geometry, core: int, cores: int, has_output: bool) -> PrefillPlan:
     """Plan one core's work.
 
-    If all weights fit, one pass does everything, and two cores split the tokens. Otherwise, and
-    when later tokens see many more keys than earlier ones, the heads are split instead.
+    If all weights fit, one pass does everything, and two cores split the tokens. Otherwise, for
+    few tokens, and when later tokens see many more keys than earlier ones, they split the heads.
     """
     tiles = shape.batch * ceil_div(shape.tokens, TILE)
     splits_tokens = cores == 1 or (is_narrow(shape) and tiles >= cores)
+    halves = _fused_halves(shape, core) if has_output and cores == 2 else None
+    if halves != None and _is_short(shape):
+        return halves
     for chunk in _chunk_choices(shape):
         if has_output and splits_tokens and _fits(shape, all_heads(shape), chunk, True):
             return PrefillPlan(
@@ -185,7 +197,6 @@ def plan_prefill(shape: Geometry, core: int, cores: int, has_output: bool) -> Pr
                 chunk,
                 True,
             )
-    halves = _fused_halves(shape, core) if has_output and cores == 2 else None
     if halves != None:
         return halves
     for chunk in _chunk_choices(shape):

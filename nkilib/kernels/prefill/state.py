@@ -16,6 +16,7 @@ from nkilib.kernels.softmax.masks import WindowMasks
 from nkilib.kernels.softmax.query_group import QueryTile
 from nkilib.kernels.softmax.state import KVChunk
 from nkilib.kernels.softmax.two_pass import TwoPasses
+from nkilib.kernels.tile.tasks import Task
 from nkilib.kernels.tile.types import Tensor
 
 
@@ -68,3 +69,4 @@ class TileState(nl.NKIObject):
     passes: TwoPasses | None = None  # for a wide window
     slots: SlotMapping | None = None
     write: CacheWrite | None = None
+    late_output: list[Task] | None = None  # its projection, while the cores exchange attention
