@@ -58,6 +58,7 @@ _DECODES = [
     replace(_STEP, batch=2, hidden=2176, q_heads=1, kv_heads=1),  # long rows to check for NaN
     replace(_STEP, batch=40, q_heads=1, kv_heads=1, window=50, table_width=700, rope_dtype="bf16"),
     replace(_STEP, q_heads=1, kv_heads=1, rope_dtype="bf16"),
+    replace(_STEP, hidden=1152),  # several pieces of QKV weights
     Workload(batch=40, tokens=2, q_heads=8, kv_heads=1, window=256, prior=2400),
     replace(_STEP, batch=16, window=0, prior=800),  # key-major, with stacked query tiles
     replace(_STEP, tokens=5, q_heads=16, window=0, prior=6200),  # query-major split-KV
