@@ -242,8 +242,8 @@ def _run_round(items: list[LongItem], index: int) -> None:
         _gather_keys(item)
     for item in between(items, lagging + RUNS_AHEAD, lagging + RUNS_AHEAD + 1):
         _gather_values(item)
-    cleaning = []
     tasks: list[Task] = []
+    cleaning = []
     for item in between(items, index + 1, index + 2):
         cleaning.append(task(_clean_keys, item))
     for item in between(items, lagging + 1, lagging + 2):
@@ -258,7 +258,7 @@ def _run_round(items: list[LongItem], index: int) -> None:
         for item in between(items, index - 2 - stage, index - 1 - stage):
             if _ends_step(item):
                 tasks = interleave(softmax_stage(known(item.chunk.step), stage), tasks)
-    run(interleave(tasks, cleaning))
+    run(between(cleaning, 0, 1) + tasks + between(cleaning, 1, 2))
 
 
 def _zero_bad_queries(context: LongContext) -> None:
