@@ -63,7 +63,7 @@ class Router:
         """The way that is estimated to be fastest. Sequences with `cuts` are prefilled alone."""
         packable = [row for row in range(len(counts)) if row not in cuts]
         choices: list[tuple[int, ...]] = [()]
-        if len(counts) > 1 and self.buckets.max_work_items and supports(self.heads):
+        if len(counts) > 1 and self.buckets.max_work_items and supports(self.hidden, self.heads):
             for most in (*_RAGGED_UP_TO, self.buckets.max_prefill_tokens):
                 most = min(most, self.buckets.max_prefill_tokens)
                 choices.append(tuple(row for row in packable if counts[row] <= most))

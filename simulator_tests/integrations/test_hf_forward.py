@@ -36,7 +36,8 @@ def test_chunks_and_decoding_past_the_window(family):
         first = model(ids[:, :21])
         rest = feed(model, ids, [21, 62, 68, 69, 70], first[CACHE])
     assert worst_token(torch.cat([first.logits, rest], 1), stock(ids).logits) < LIMIT
-    assert [launch.kernel.__name__[-3:] for launch in launches] == ["cte"] * 8 + ["tkg"] * 6
+    names = [launch.kernel.__name__ for launch in launches]
+    assert names == ["ragged_attention_block"] * 4 + ["swa_fused_tkg"] * 6
 
 
 def test_gpt_oss_at_its_real_geometry_through_chunks_a_prefix_hit_and_decoding():

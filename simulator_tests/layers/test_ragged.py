@@ -171,6 +171,12 @@ def test_even_steps_keep_the_fused_kernels_and_uneven_ones_are_packed():
     assert shapes_of(SLIDING, [prompts]) == [CallShape("ragged", 1, 512, 0, 32)]
 
 
+def test_a_layer_that_only_the_decode_kernel_takes_is_never_packed():
+    wide = dataclasses.replace(FULL, hidden=16384, q_heads=1, d_head=128)
+    steps = list(STEPS.values())[:1]
+    assert [shape.kernel for shape in shapes_of(wide, steps)] == ["decode"]
+
+
 @pytest.mark.parametrize("workload", [SLIDING, FULL])
 def test_a_thousand_random_steps_need_under_sixty_shapes(workload):
     assert len(shapes_of(workload, random_steps(1000))) < 60

@@ -145,8 +145,8 @@ def ragged_layer(layer: FusedLayer, plan: StepPlan, output: Tensor) -> None:
     new_kv = _shared_scratch((shape.tokens, shape.kv_heads, 2, shape.d_head))  # K beside V
     results = _shared_scratch((shape.kv_heads, core_count(), stored, size.rows, shape.d_head))
 
+    _project_qkv(layer, q, new_kv)  # first, since its weights may fill SBUF
     indices = find_indices(plan, cache, size, window > 0)
-    _project_qkv(layer, q, new_kv)
     load_scales(cache)
     tokens = loaded(plan.tokens, nl.float32)
     own_results = float(core_index() * stored * size.tokens)

@@ -18,9 +18,10 @@ from nkilib.kernels.tile.types import Tensor
 _MOST_TILE_TOKENS = 32
 _MOST_NEW_KEYS = 2 * TILE
 _ITEMS_FOR_LONG_RUNS = 40  # a call of fewer has short contexts, which would leave them half empty
-# What SBUF has room for.
+# What SBUF and the compiler's limit on instructions have room for.
+_MOST_KV_HEADS = 32
 _MOST_GROUP = 32
-_MOST_FEATURES = 8192  # of all query heads
+_MOST_FEATURES = 8192  # of the hidden states, and of all query heads
 
 # The fields of a work item. Keys count from the start of their chunk. "Oldest" and "own" are those
 # of the tile's first token, and move on by one with each later token.
@@ -84,9 +85,11 @@ def item_size(group: int, window: int, tokens: int, items: int) -> ItemSize:
     return ItemSize(tile_tokens, tile_tokens * group, run, runs, new_run, new_keys // new_run)
 
 
-def supports(heads: tuple[int, int, int]) -> bool:
+def supports(hidden: int, heads: tuple[int, int, int]) -> bool:
     """`heads` is (query heads, KV heads, d)."""
     q_heads, kv_heads, d_head = heads
+    if kv_heads > _MOST_KV_HEADS or hidden > _MOST_FEATURES:
+        return False
     return q_heads // kv_heads <= _MOST_GROUP and q_heads * d_head <= _MOST_FEATURES
 
 
