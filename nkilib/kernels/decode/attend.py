@@ -30,7 +30,7 @@ from nkilib.kernels.paged.gather_runs import (
     transposed_keys,
     zero_bad_runs,
 )
-from nkilib.kernels.softmax.masks import Mask, column_numbers, make_mask, part_of
+from nkilib.kernels.softmax.masks import Mask, column_numbers, make_mask
 from nkilib.kernels.softmax.non_finite import (
     BadTokens,
     add_poison,
@@ -41,10 +41,17 @@ from nkilib.kernels.softmax.non_finite import (
 )
 from nkilib.kernels.softmax.online import PIPELINE_DEPTH, SoftmaxPipeline
 from nkilib.kernels.softmax.split_kv import lowest_row_max, merged_with_other_core
-from nkilib.kernels.softmax.state import KeySegment, KVChunk, OnlineSoftmax, ValueRuns, softmax_step
+from nkilib.kernels.softmax.state import (
+    KeySegment,
+    KVChunk,
+    OnlineSoftmax,
+    ValueRuns,
+    run_segments,
+    softmax_step,
+)
 from nkilib.kernels.spec.heads import HeadRange
 from nkilib.kernels.tile.elementwise import scalar_op
-from nkilib.kernels.tile.hardware import BANK, HALF_TILE, TILE, is_gen2, sbuf
+from nkilib.kernels.tile.hardware import HALF_TILE, TILE, is_gen2, sbuf
 from nkilib.kernels.tile.integers import ceil_div
 from nkilib.kernels.tile.tasks import run, task
 from nkilib.kernels.tile.tensor_engine import least_columns
@@ -243,14 +250,7 @@ def _prepare_item(attention: DecodeAttention, item: WorkItem) -> None:
     keys = transposed_keys(item.gathered.layout, item.gathered.keys, attention.identity)
     start = item.index * plan.chunk_runs * plan.run
     mask = _mask(attention, item, known(rows.prior), start, item.run_count * plan.run)
-    per_bank = BANK // plan.run
-    for first in range(0, item.run_count, 2 * per_bank):
-        stop = min(item.run_count, first + 2 * per_bank)
-        parts = []
-        for bank in range(first, stop, per_bank):
-            parts.append(keys[:, bank : min(stop, bank + per_bank)])
-        own_mask = part_of(mask, first * plan.run, stop * plan.run)
-        chunk.segments.append(KeySegment(parts, (stop - first) * plan.run, own_mask))
+    chunk.segments.extend(run_segments(keys, plan.run, mask))
     chunk.runs.append(ValueRuns(item.run_count, plan.run))
     chunk.values.extend(unstack(item.gathered.values, 0, plan.run))
 
