@@ -13,7 +13,7 @@ from nkilib.kernels.decode.query_tiles import QueryTiles, load_sinks
 from nkilib.kernels.decode.stacks import (
     LongContext,
     LongItem,
-    Stack,
+    QueryStack,
     find_runs,
     make_constants,
     plan_items,
@@ -123,7 +123,7 @@ def _group_qkv(context: LongContext, heads: HeadRange) -> GroupQKV:
     return context.groups[name]
 
 
-def _begin_stack(context: LongContext, stack: Stack) -> KeyMajorSoftmax:
+def _begin_stack(context: LongContext, stack: QueryStack) -> KeyMajorSoftmax:
     shape = context.tiles.shape
     variant = context.qkv.layer.variant
     heads = stack.heads
@@ -135,7 +135,7 @@ def _begin_stack(context: LongContext, stack: Stack) -> KeyMajorSoftmax:
     return begin_softmax(variant, known(context.constants), row_max, heads.kv_count * shape.d_head)
 
 
-def _score_new_tokens(context: LongContext, stack: Stack, scores: Tensor) -> None:
+def _score_new_tokens(context: LongContext, stack: QueryStack, scores: Tensor) -> None:
     group = _group_qkv(context, stack.heads)
     scales = context.tiles.cache.scales
     start, stop = stack.tokens

@@ -62,7 +62,7 @@ class LongContext(nl.NKIObject):
 
 
 @dataclass
-class Stack(nl.NKIObject):
+class QueryStack(nl.NKIObject):
     heads: HeadRange
     sequences: Span
     tokens: Span  # among this core's
@@ -75,7 +75,7 @@ class Stack(nl.NKIObject):
 class StackChunk(nl.NKIObject):
     """One step of a stack's softmax. The first chunk has one more tile, for the new tokens."""
 
-    stack: Stack
+    stack: QueryStack
     index: int
     step: KeyMajorStep | None = None
 
@@ -108,7 +108,7 @@ def plan_items(context: LongContext) -> list[LongItem]:
         for first in range(max(0, first_tile - group * shape.batch), end, plan.stacked_tiles):
             stop = min(end, first + plan.stacked_tiles)
             tokens = (first * shape.tokens - plan.tokens[0], stop * shape.tokens - plan.tokens[0])
-            stack = Stack(heads, (first, stop), tokens)
+            stack = QueryStack(heads, (first, stop), tokens)
             for index in range(plan.own_chunks[0], plan.own_chunks[1]):
                 chunk = StackChunk(stack, index)
                 for place in range(stop - first):
