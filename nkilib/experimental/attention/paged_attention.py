@@ -49,7 +49,7 @@ def paged_attention(
     heads = (q_heads, kv_heads, d_head)
     shape = check_variant(variant, (batch, tokens, 0), heads, cache.capacity, seq_lens != None)
     output = nl.ndarray((batch, tokens, q_heads * d_head), dtype=nl.bfloat16, buffer=nl.shared_hbm)
-    if attends_as_decode(shape):
+    if attends_as_decode(shape, [q, k, v]):
         call = AttentionCall(shape, variant, cache)
         decode_attention(call, [q, k, v], output.flatten_dims(0, 1))
         return output

@@ -37,7 +37,7 @@ def write_kv_cache(
     batch, tokens, kv_heads, d_head = k.shape
     load_priors(cache)
     load_scales(cache)
-    if writes_as_decode(batch, tokens):
+    if writes_as_decode([k, v]):
         shape = geometry((batch, tokens, 0), (0, kv_heads, d_head), 0, cache.capacity)
         decode_write(shape, cache, k, v)
         return k_cache, v_cache

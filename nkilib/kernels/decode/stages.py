@@ -11,7 +11,7 @@ from nkilib.kernels.layer import AttentionCall
 from nkilib.kernels.paged.cache import PagedCache, load_priors, load_scales
 from nkilib.kernels.spec.geometry import Geometry, group_size
 from nkilib.kernels.spec.support import MAX_DECODE_BATCH, MAX_DECODE_TOKENS
-from nkilib.kernels.tile.copies import as_bulk, dma_task
+from nkilib.kernels.tile.copies import as_bulk, can_flatten, dma_task
 from nkilib.kernels.tile.elementwise import fill, scalar_op
 from nkilib.kernels.tile.hardware import TILE, core_count, core_index, own_range, sbuf, sbuf_budget
 from nkilib.kernels.tile.indices import indexed_rows
@@ -29,13 +29,15 @@ from nkilib.kernels.tile.types import Span, Tensor
 _SLICES_AT_ONCE = 16  # of 128 features; bounds the token-major tiles whatever the head count
 
 
-def writes_as_decode(batch: int, tokens: int) -> bool:
-    return tokens <= MAX_DECODE_TOKENS and batch <= MAX_DECODE_BATCH
+def writes_as_decode(given: list[Tensor]) -> bool:
+    """For tensors [B, S, heads, d]. Decode reads the tokens of all sequences as one run of rows."""
+    batch, tokens = given[0].shape[:2]
+    return tokens <= MAX_DECODE_TOKENS and batch <= MAX_DECODE_BATCH and can_flatten(given, 0)
 
 
-def attends_as_decode(shape: Geometry) -> bool:
+def attends_as_decode(shape: Geometry, given: list[Tensor]) -> bool:
     """Whether a call is within decode's limits. Prefill takes any other."""
-    if not writes_as_decode(shape.batch, shape.tokens) or group_size(shape) > TILE:
+    if not writes_as_decode(given) or not can_flatten(given, 2) or group_size(shape) > TILE:
         return False
     return shape.batch * shape.tokens <= most_decode_tokens(shape, sbuf_budget())
 

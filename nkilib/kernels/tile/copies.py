@@ -16,6 +16,15 @@ def repeat(tile: Tensor, dim: int, count: int) -> Tensor:
     return tile.expand_dim(dim).broadcast(dim, count)
 
 
+def can_flatten(tensors: list[Tensor], dim: int) -> bool:
+    """Whether `flatten_dims(dim, dim + 1)` takes them all. A caller's slice may have gaps."""
+    for tensor in tensors:
+        outer, inner = tensor.get_pattern()[dim : dim + 2]  # each is [stride, count]
+        if outer[1] > 1 and inner[1] > 1 and outer[0] != inner[0] * inner[1]:
+            return False
+    return True
+
+
 def scalar_copy(dst: Tensor, src: Tensor, scale: Scalar = 1.0) -> None:
     """dst = src * scale on the Scalar engine, where trn1 has no `tensor_copy`."""
     nisa.activation(dst=dst, op=nl.copy, data=src, scale=scale)
