@@ -7,6 +7,7 @@ import pytest
 
 from hw_tests.cases.support import verify_cte, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
+from nkilib.kernels.decode import stacks
 from nkilib.kernels.prefill import layer, plan
 from nkilib.kernels.prefill.pipeline import run_pass
 from nkilib.launch import resolve
@@ -170,3 +171,13 @@ def test_the_planners_sbuf_estimate_is_an_upper_bound(target, cores, change, mon
     launcher = resolve("simulator", target=target, cores=cores)
     peak = profile_of(launcher, swa_fused_cte, workload).sbuf_peak_bytes
     assert 0.6 * max(estimates) < peak <= max(estimates)
+
+
+def test_decode_keeps_only_so_many_look_ups_for_the_next_head_group(monkeypatch):
+    monkeypatch.setattr(stacks, "CHUNKS_PER_LOOKUP", 1)  # so that a short context has many
+    launcher = resolve("simulator", target="trn2", cores=1)
+    workload = replace(THIN, batch=2, tokens=1, kv_heads=2, d_head=128, window=0, block_size=16)
+    short, long = (replace(workload, prior=n - 1) for n in (32_768, 49_152))
+    peaks = [profile_of(launcher, swa_fused_tkg, each).sbuf_peak_bytes for each in (short, long)]
+    assert peaks[1] <= peaks[0]
+    verify_tkg(launcher, replace(workload, prior=(10_239, 9000)))

@@ -12,6 +12,7 @@ from nkilib.kernels.decode.head_groups import GroupQKV, arrange_group, place_hea
 from nkilib.kernels.decode.plan import GATHERS_AHEAD, AttentionSchedule, DecodePlan
 from nkilib.kernels.decode.qkv import DecodeQKV
 from nkilib.kernels.decode.query_tiles import (
+    CHUNKS_PER_LOOKUP,
     QueryTiles,
     RowBounds,
     RowIndices,
@@ -62,8 +63,6 @@ from nkilib.kernels.tile.transpose import (
     unstack,
 )
 from nkilib.kernels.tile.types import Span, Tensor, known
-
-_CHUNKS_PER_LOOKUP = 32
 
 
 @dataclass
@@ -144,7 +143,7 @@ def _begin_look_up(attention: DecodeAttention, item: WorkItem) -> int:
     tiles = attention.tiles
     chunk = item.query_tile * tiles.plan.chunks + item.index
     if chunk < attention.looked_up[0] or chunk >= attention.looked_up[1]:
-        most = min(_CHUNKS_PER_LOOKUP, TILE // tiles.plan.tile_sequences)  # a partition for each
+        most = min(CHUNKS_PER_LOOKUP, TILE // tiles.plan.tile_sequences)  # a partition for each
         stop = min(chunk + most, tiles.count * tiles.plan.chunks)
         attention.found = look_up_runs(tiles, chunk, stop)
         attention.looked_up = (chunk, stop)

@@ -30,6 +30,7 @@ from nkilib.kernels.tile.indices import floor_divide, indexed_rows, remainder, t
 from nkilib.kernels.tile.integers import ceil_div
 from nkilib.kernels.tile.types import Span, Tensor, known
 
+CHUNKS_PER_LOOKUP = 32
 _MOST_ENTRIES = 2048  # past this, loading them into every partition costs more than gathers
 _FEW_ENTRIES = 512  # loading them all is quicker than picking some first
 _GATHERS_PER_TABLE_LOAD = 2  # what it costs to load whole rows of the table

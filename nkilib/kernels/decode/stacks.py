@@ -11,7 +11,7 @@ import nki.language as nl
 
 from nkilib.kernels.decode.head_groups import GroupQKV
 from nkilib.kernels.decode.qkv import DecodeQKV
-from nkilib.kernels.decode.query_tiles import QueryTiles, look_up_runs
+from nkilib.kernels.decode.query_tiles import CHUNKS_PER_LOOKUP, QueryTiles, look_up_runs
 from nkilib.kernels.paged.gather_runs import (
     RunMapping,
     byte_tokens,
@@ -41,7 +41,7 @@ from nkilib.kernels.tile.integers import ceil_div
 from nkilib.kernels.tile.transpose import identity_matrix
 from nkilib.kernels.tile.types import Span, Tensor
 
-_CHUNKS_PER_LOOKUP = 32
+_LOOKUPS_KEPT = 8  # for the next head group; all of them could fill SBUF
 
 
 @dataclass
@@ -118,17 +118,19 @@ def plan_items(context: LongContext) -> list[LongItem]:
 
 
 def find_runs(item: LongItem) -> None:
-    tiles = item.context.tiles
-    mappings = item.context.mappings
+    context = item.context
+    tiles = context.tiles
     chunk = (item.sequence - tiles.first) * tiles.plan.chunks + item.chunk.index
-    column = chunk % _CHUNKS_PER_LOOKUP
+    column = chunk % CHUNKS_PER_LOOKUP
     first = chunk - column
     name = f"{first}"
-    if mappings.get(name) == None:
-        stop = min(first + _CHUNKS_PER_LOOKUP, tiles.count * tiles.plan.chunks)
+    if context.mappings.get(name) == None:
+        if len(context.mappings) == _LOOKUPS_KEPT:
+            context.mappings = {}
+        stop = min(first + CHUNKS_PER_LOOKUP, tiles.count * tiles.plan.chunks)
         found, priors = look_up_runs(tiles, first, stop)
-        mappings[name] = map_runs(tiles.shape, tiles.cache, tiles.plan.run, found, priors)
-    mapping = mappings[name]
+        context.mappings[name] = map_runs(tiles.shape, tiles.cache, tiles.plan.run, found, priors)
+    mapping = context.mappings[name]
     own = slice(column, column + 1)
     first_live = None if mapping.first_live == None else mapping.first_live[:, own]
     item.mapping = RunMapping(mapping.rows[:, own], mapping.stop_live[:, own], first_live)
