@@ -33,7 +33,7 @@ class KVScratch(nl.NKIObject):
     layout: HeadLayout
     keys: Tensor  # HBM [128 (d, repeated) and then MAX_TERMS of ones, KV heads, tiles, 128 (key)]
     values: Tensor  # HBM [128 (key), KV heads, tiles, d + 1]
-    ones: Tensor  # SBUF [128, 128]
+    ones: Tensor  # SBUF [MAX_TERMS, 128]
     oldest: int  # the number of the first tile
 
 
@@ -61,7 +61,7 @@ def new_scratch(layout: HeadLayout, kv_heads: int, oldest: int, stop: int) -> KV
     """For the tiles oldest:stop."""
     keys = hbm_scratch((TILE + MAX_TERMS, kv_heads, stop - oldest, TILE), nl.bfloat16)
     values = hbm_scratch((TILE, kv_heads, stop - oldest, layout.d_head + 1), nl.bfloat16)
-    return KVScratch(layout, keys, values, sbuf((TILE, TILE), nl.bfloat16), oldest)
+    return KVScratch(layout, keys, values, sbuf((MAX_TERMS, TILE), nl.bfloat16), oldest)
 
 
 def _extended(values: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def _store(scratch: KVScratch, tile: int, repeated: Tensor, values: Tensor) -> N
 def _store_ones(scratch: KVScratch) -> None:
     fill(scratch.ones, 1.0)
     ones = hbm_scratch((MAX_TERMS, TILE), nl.bfloat16)
-    nisa.dma_copy(dst=ones, src=scratch.ones[:MAX_TERMS])
+    nisa.dma_copy(dst=ones, src=scratch.ones)
     rows = scratch.keys[TILE:].flatten_dims(1, 2)
     nisa.dma_copy(dst=rows, src=repeat(ones, 1, rows.shape[1]))
 

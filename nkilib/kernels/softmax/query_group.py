@@ -14,9 +14,7 @@ from nkilib.kernels.spec.window import key_tiles
 from nkilib.kernels.tile.copies import as_bulk, dma_task, engine_copy
 from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, sbuf
 from nkilib.kernels.tile.integers import ceil_div, share
-from nkilib.kernels.tile.tasks import (
-    Task,
-)
+from nkilib.kernels.tile.tasks import Task
 from nkilib.kernels.tile.types import Scalar, Span, Tensor
 
 TILES_PER_BANK = BANK // TILE
@@ -45,9 +43,7 @@ class QueryGroup(nl.NKIObject):
     first: int  # among the tile's heads
     count: int
     stacked: Tensor  # [d, heads, 128 (query)], and below them `shift` if `shares_matmul`
-    # The negated row max, [MAX_TERMS, heads, 128 (query)]. For a matmul of its own it has 128 rows:
-    # the terms in both halves of the array, and zeros.
-    shift: Tensor
+    shift: Tensor  # [MAX_TERMS, heads, 128 (query)]: the negated row max
     terms: Tensor  # [128 (query), MAX_TERMS, heads] bf16: the same, before it is transposed
     accumulator: Tensor  # [128 (query), heads, d + 1] fp32: P V, and the row sum
     row_max: Tensor | None = None  # [128 (query), heads] fp32: in scores, the sink included
@@ -83,7 +79,7 @@ def query_group(
     tile: QueryTile, scratch: KVScratch, kv_head: int, first: int, count: int
 ) -> QueryGroup:
     d_head = tile.shape.d_head
-    shift = sbuf((TILE, count, TILE), nl.bfloat16)
+    shift = sbuf((MAX_TERMS, count, TILE), nl.bfloat16)
     if shares_matmul(tile):
         stacked = sbuf((d_head + MAX_TERMS, count, TILE), nl.bfloat16)
         shift = stacked[d_head:]

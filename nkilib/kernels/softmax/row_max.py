@@ -16,21 +16,14 @@ from nkilib.kernels.softmax.query_group import (
     copy_aside,
     load_task,
     scratch_chunks,
-    shares_matmul,
 )
 from nkilib.kernels.softmax.scores import multiply_keys
 from nkilib.kernels.spec.window import sees_whole_prior
 from nkilib.kernels.tile.copies import as_bulk, dma_task, engine_copy, scalar_copy
-from nkilib.kernels.tile.elementwise import fill, scalar_tensor_op
-from nkilib.kernels.tile.hardware import BANK, HALF_TILE, TILE, hbm_scratch, is_gen2, psum, sbuf
+from nkilib.kernels.tile.elementwise import scalar_tensor_op
+from nkilib.kernels.tile.hardware import BANK, TILE, hbm_scratch, is_gen2, psum, sbuf
 from nkilib.kernels.tile.integers import ceil_div
-from nkilib.kernels.tile.tasks import (
-    PipelineStep,
-    Task,
-    indexed_task,
-    pause,
-    task,
-)
+from nkilib.kernels.tile.tasks import PipelineStep, Task, indexed_task, pause, task
 from nkilib.kernels.tile.transpose import tensor_transpose
 from nkilib.kernels.tile.types import Tensor, known
 
@@ -128,11 +121,7 @@ def _place_row_max(group: QueryGroup) -> None:
     tensor_transpose(rows, [group.terms.flatten_dims(1, 2)])
     stored = hbm_scratch(rows.shape, nl.bfloat16)
     nisa.dma_copy(dst=stored, src=rows)
-    if not shares_matmul(group.tile):
-        fill(group.shift, 0.0)
-    for first in range(0, group.shift.shape[0], HALF_TILE):
-        terms = group.shift[first : first + MAX_TERMS]
-        nisa.dma_copy(dst=terms, src=stored.reshape(terms.shape))
+    nisa.dma_copy(dst=group.shift, src=stored.reshape(group.shift.shape))
     sink_terms = known(group.sink_terms)
     nisa.activation(dst=sink_terms, op=nl.exp, data=sink_terms)
 

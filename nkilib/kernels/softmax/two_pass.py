@@ -35,7 +35,7 @@ from nkilib.kernels.softmax.query_group import (
 from nkilib.kernels.softmax.row_max import first_pass
 from nkilib.kernels.tile.copies import engine_copy
 from nkilib.kernels.tile.elementwise import reciprocal, scalar_tensor_op, tensor_op
-from nkilib.kernels.tile.hardware import BANK, HALF_TILE, TILE, is_gen2, psum, sbuf
+from nkilib.kernels.tile.hardware import BANK, TILE, is_gen2, psum, sbuf
 from nkilib.kernels.tile.tasks import (
     PipelineStep,
     Task,
@@ -46,7 +46,7 @@ from nkilib.kernels.tile.tasks import (
     prefetched,
     task,
 )
-from nkilib.kernels.tile.tensor_engine import half_array_matmul, matmul
+from nkilib.kernels.tile.tensor_engine import matmul
 from nkilib.kernels.tile.types import Tensor, known
 
 _HEADS_PER_BANK = BANK // TILE
@@ -64,12 +64,9 @@ class ChunkProbabilities(nl.NKIObject):
     tiles: list[Tensor | None]  # per tile of keys, SBUF [128 (key), heads * 128 (query)]
 
 
-def _tiles_per_exp(tile: QueryTile) -> int:
-    """Two banks at once spare trn1's PSUM port; later chips need the banks for buffering.
-
-    But where the row max takes a matmul of its own, two of those share the array.
-    """
-    return 2 if is_gen2() or not shares_matmul(tile) else 1
+def _tiles_per_exp() -> int:
+    """Two banks at once spare trn1's PSUM port; later chips need the banks for buffering."""
+    return 2 if is_gen2() else 1
 
 
 def _shifted_scores(part: ChunkProbabilities, first: int, stop: int) -> Tensor:
@@ -85,11 +82,8 @@ def _shifted_scores(part: ChunkProbabilities, first: int, stop: int) -> Tensor:
         shifts = psum((TILE, stop - first, BANK))[:, :, : part.count * TILE]
     for index in range(stop - first):
         matmul(scores[:, index, :], part.chunk.keys[:, first + index, :], queries)
-    if not shares_matmul(group.tile):
-        for index in range(stop - first):  # two tiles at once, in the halves of the array
-            half = slice(index * HALF_TILE, (index + 1) * HALF_TILE)
-            ones = group.scratch.ones[half]
-            half_array_matmul(shifts[:, index, :], ones, shift[half], index * HALF_TILE)
+        if not shares_matmul(group.tile):  # untiled, like the rest of its accumulation group
+            matmul(shifts[:, index, :], group.scratch.ones, shift)
     if modifies_scores(variant):
         return tensor_op(shifts, nl.add, modify_scores(variant, scores))
     return scores
@@ -98,7 +92,7 @@ def _shifted_scores(part: ChunkProbabilities, first: int, stop: int) -> Tensor:
 def _exponentiate(part: ChunkProbabilities, first: int) -> None:
     chunk = part.chunk
     tile = chunk.group.tile
-    stop = min(chunk.stop - chunk.first, first + _tiles_per_exp(tile))
+    stop = min(chunk.stop - chunk.first, first + _tiles_per_exp())
     scores = _shifted_scores(part, first, stop)
     result = sbuf(scores.shape, nl.bfloat16)
     nisa.activation(dst=result, op=nl.exp, data=scores, scale=logit_scale(tile.variant))
@@ -140,7 +134,7 @@ def _second_pass(group: QueryGroup, most_tiles: int, owed: list[Task]) -> list[P
     """Each P V runs among the next heads' exponentials; `owed` holds what is left over."""
     first_row = TILE - group.tile.shape.d_head  # the last copy of the keys, above the ones
     keys = group.scratch.keys[first_row : first_row + group.stacked.shape[0]]
-    per_exp = _tiles_per_exp(group.tile)
+    per_exp = _tiles_per_exp()
     steps = []
     for chunk in scratch_chunks(group, chunk_spans(group.tile, most_tiles), keys.shape[0]):
         tiles = chunk.stop - chunk.first
