@@ -81,8 +81,9 @@ def test_an_unknown_softmax_is_refused(launcher):
     assert "softmax is fast" in refusal_of(launcher, build_arguments(FULL, softmax="fast"))
 
 
-@pytest.mark.parametrize("prior", [1, 300])
-def test_nor_a_first_token_in_the_cache(launcher, prior):
-    arguments = with_high_keys(0, workload=replace(FULL, prior=prior, table_width=9))
+@pytest.mark.parametrize(("prior", "width"), [(1, 9), (300, 9), (1, 4), (70, 4)])
+def test_nor_a_first_token_in_the_cache(launcher, prior, width):
+    """The narrow table leaves room for one tile of prior, which is not gathered in runs."""
+    arguments = with_high_keys(0, workload=replace(FULL, prior=prior, table_width=width))
     arguments["k_cache"][arguments["block_tables"][0, 0], :, 0, 0] = 200
     verify_cte(launcher, arguments)

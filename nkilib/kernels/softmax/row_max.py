@@ -147,8 +147,10 @@ def _estimate_step(group: QueryGroup) -> PipelineStep:
     chunk = scratch_chunks(group, [(first, tile.index + 1)], TILE)[0]
     loads = [dma_task(chunk.keys[:, tile.index - first, :], keys[:, own, :])]
     if has_first:
-        chunk.skipped = TILE - _FIRST_KEYS
-        loads.append(dma_task(chunk.keys[:, 0, chunk.skipped :], keys[:, 0, :_FIRST_KEYS]))
+        # A lone tile of prior ends flush against the new tokens, so it may begin in any column.
+        count = TILE if group.scratch.oldest == -1 else _FIRST_KEYS
+        chunk.skipped = TILE - count
+        loads.append(dma_task(chunk.keys[:, 0, chunk.skipped :], keys[:, 0, :count]))
     return PipelineStep(as_bulk(loads), _row_max_tasks(chunk))
 
 

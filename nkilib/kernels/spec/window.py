@@ -1,8 +1,8 @@
 """The attention window: query i sees key j when 0 <= i - j < window.
 
 Prefill numbers its tiles of 128 tokens from the first new one. The prior's tiles are negative and
-end flush against tile 0, so every edge of the window is known at compile time. Full
-attention has no edge there, so its prior starts at the oldest tile, in any order.
+end flush against tile 0, so every edge of the window is known at compile time. Full attention has
+no edge there, so its prior starts at the oldest tile, in any order; only an odd last tile is flush.
 """
 
 from nkilib.kernels.spec.geometry import Geometry
