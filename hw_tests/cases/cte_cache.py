@@ -198,3 +198,13 @@ def test_padded_tiles_see_all_of_a_prior_that_leaves_them_room(launcher, prior, 
     arguments = build_arguments(replace(workload, table_width=26))
     arguments["block_tables"] = arguments["block_tables"][:, :16].copy()
     verify_cte(launcher, {**arguments, "seq_lens": np.array([[length]], np.int32)})
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_entries_past_a_whole_prior_are_not_read(launcher, is_stale):
+    """With one KV head, one core writes a sequence while the other reads a later one's prior."""
+    workload = Workload(batch=3, tokens=16, prior=0, window=0, kv_heads=1, table_width=4)
+    arguments = build_arguments(workload)
+    arguments["block_tables"][:, 0] = (0, 1, 2)
+    arguments["block_tables"][2, 1:] = 0 if is_stale else -1
+    verify_cte(launcher, arguments)

@@ -11,13 +11,21 @@ import nki.isa as nisa
 import nki.language as nl
 
 from nkilib.kernels.paged.block_table import SequenceTable, look_up_offsets, token_rows
-from nkilib.kernels.paged.cache import PagedCache, gather_rows
+from nkilib.kernels.paged.cache import PagedCache
+from nkilib.kernels.paged.gather_tokens import gather_or_zero
 from nkilib.kernels.paged.ordering import note_read
 from nkilib.kernels.paged.slots import TILES_PER_LOOKUP
 from nkilib.kernels.spec.heads import HeadRange
 from nkilib.kernels.spec.window import SHUFFLED_TILES
 from nkilib.kernels.tile.copies import repeat, scalar_copy
-from nkilib.kernels.tile.elementwise import converted, full, iota, scalar_op, scalar_tensor_op
+from nkilib.kernels.tile.elementwise import (
+    converted,
+    full,
+    iota,
+    scalar_op,
+    scalar_tensor_op,
+    tensor_op,
+)
 from nkilib.kernels.tile.hardware import TILE, sbuf
 from nkilib.kernels.tile.indices import index_dtype
 from nkilib.kernels.tile.types import Tensor, known
@@ -35,7 +43,7 @@ class RunLookup(nl.NKIObject):
     first_tile: int
     run: int  # tokens in a run, and so tiles in a gather
     gathers: int
-    rows: Tensor | None = None  # SBUF [128, gathers]; 0 stands in for a run without a block
+    rows: Tensor | None = None  # SBUF [128, gathers]; past the last for a run that is skipped
     is_live: Tensor | None = None  # SBUF [128, gathers, run] fp32: 1 for a token of the prior
 
 
@@ -82,28 +90,28 @@ def _look_up(lookup: RunLookup) -> None:
     start = lookup.first_tile * TILE
     starts = iota(TILE, lookup.gathers, start, run, run * TILE)
     found = look_up_offsets(lookup.table, starts, start, start + lookup.gathers * run * TILE)
-    # An entry past the prior may be stale, and name no block at all.
-    has_block = scalar_op(starts, nl.less, float(cache.capacity))
+    # An entry past the prior may be stale, and name a block that the other core is writing.
+    is_read = scalar_op(starts, nl.less, lookup.prior)
+    is_read = scalar_tensor_op(starts, nl.less, float(cache.capacity), nl.multiply, is_read)
     for bound in ((nl.greater_equal, 0.0), (nl.less, float(cache.layout.blocks))):
-        has_block = scalar_tensor_op(found.blocks, bound[0], bound[1], nl.multiply, has_block)
-    rows = token_rows(cache, found)
-    lookup.rows = scalar_tensor_op(
-        rows, nl.multiply, 1.0 / run, nl.multiply, has_block, index_dtype()
-    )
+        is_read = scalar_tensor_op(found.blocks, bound[0], bound[1], nl.multiply, is_read)
+    skipped = float(cache.values.shape[0] // run)
+    rows = scalar_op(token_rows(cache, found), nl.multiply, 1.0 / run, nl.subtract, skipped)
+    rows = tensor_op(rows, nl.multiply, is_read)
+    lookup.rows = scalar_op(rows, nl.add, skipped, dtype=index_dtype())
     positions = sbuf((TILE, lookup.gathers, run), nl.float32)
     pattern = [[run * TILE, lookup.gathers], [1, run]]
     nisa.iota(dst=positions, pattern=pattern, offset=start, channel_multiplier=run)
     lookup.is_live = scalar_tensor_op(
-        positions, nl.less, lookup.prior, nl.multiply, repeat(has_block, 2, run)
+        positions, nl.less, lookup.prior, nl.multiply, repeat(is_read, 2, run)
     )
 
 
 def _gather(cache: PagedCache, tensor: Tensor, runs: PriorRuns) -> Tensor:
     plane = cache.layout.plane(tensor, runs.lookup.run)
-    tile = sbuf((TILE, 1, plane.shape[1]), cache.layout.dtype)
     indices = known(runs.lookup.rows)[:, runs.column : runs.column + 1]
-    gather_rows(cache, tile, plane, indices, runs.heads.first_kv + runs.kv_head, False)
-    return tile
+    head = HeadRange(0, 0, runs.heads.first_kv + runs.kv_head, 1)
+    return gather_or_zero(cache, plane, indices, head)
 
 
 def request_runs(runs: PriorRuns) -> None:

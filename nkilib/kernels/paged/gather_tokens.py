@@ -30,7 +30,8 @@ class PriorTile(nl.NKIObject):
     is_odd: Tensor | None  # likewise, for packed keys
 
 
-def _gather(cache: PagedCache, plane: Tensor, indices: Tensor, heads: HeadRange) -> Tensor:
+def gather_or_zero(cache: PagedCache, plane: Tensor, indices: Tensor, heads: HeadRange) -> Tensor:
+    """[128, KV heads, one row], with zeros for an index past the plane."""
     tile = sbuf((TILE, heads.kv_count, plane.shape[1]), cache.layout.dtype)
     fill(tile.view(nl.int32), 0)
     gather_rows(cache, tile, plane, indices, heads.first_kv, True)
@@ -77,8 +78,8 @@ class PriorReader(nl.NKIObject):
                 )
             slots = known(self.slots)
             own = slice(column, column + 1)
-            keys = _gather(cache, cache.keys, slots.key_rows[:, own], self.heads)
-            values = _gather(cache, cache.values, slots.value_rows[:, own], self.heads)
+            keys = gather_or_zero(cache, cache.keys, slots.key_rows[:, own], self.heads)
+            values = gather_or_zero(cache, cache.values, slots.value_rows[:, own], self.heads)
             is_odd = None if slots.is_odd == None else slots.is_odd[:, own]
             self.waiting.append(PriorTile(keys, values, known(slots.is_dropped)[:, own], is_odd))
             self.requested += 1
