@@ -41,7 +41,7 @@ def test_prints_the_error_time_and_loads_of_two_chunks(capsys, flags, chip, seco
     [
         (["--tokens", "1"], ["tkg"]),
         (["--tokens", "17"], ["tkg", "cte"]),
-        (["--tokens", "8", "--batch", "17", "--prior", ",".join(map(str, range(17)))], ["tkg"] * 2),
+        (["--tokens", "8", "--batch", "33", "--prior", ",".join(map(str, range(33)))], ["tkg"] * 2),
     ],
 )
 def test_each_call_takes_the_kernel_that_a_layer_would(capsys, flags, kernels):
