@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence, Sized
 from itertools import accumulate
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from nkilib._host.devices import Place, on_host
 from nkilib._host.dtypes import FP8, dtype_name
 from nkilib._host.window import visible_count
 from nkilib.cache import KVCache, LayerView, LengthError, SpecError
+from nkilib.cache.addressing import Strips
 from nkilib.cache.errors import WeightsError, require_floats, whole_number
 from nkilib.cache.storage import Stored
 from nkilib.kernels.ragged.kernel import ragged_attention_block
-from nkilib.kernels.spec.support import MAX_CONTEXT, MAX_DECODE_TOKENS, SOFTMAXES
+from nkilib.kernels.spec.support import MAX_CONTEXT, MAX_DECODE_TOKENS, MAX_POSITIONS, SOFTMAXES
 from nkilib.launch import Launcher, resolve
 from nkilib.layers.buckets import Buckets, Call
 from nkilib.layers.refusals import user_error
@@ -132,22 +134,25 @@ class AttentionLayer:
 
         A step is a (tokens cached, new tokens) for each of its sequences.
         """
-        stored = _stored(cache, layer)
+        stored = self._stored(cache, layer)
         router = self._router(stored)
         shapes: set[CallShape] = set()
         for step in steps:
             priors, counts = _checked_step(step)
+            _check_planned_length(max(map(add, priors, counts)), cache, stored)
+            _check_context(priors, counts, router.window, layer)
             shapes.update(router.shape(call, priors) for call in router.calls(priors, counts, {}))
         return sorted(shapes)
 
     def warm_up(self, cache: KVCache, layer: int, shapes: Iterable[CallShape]) -> None:
         """Launch each of `shapes` once, so that it is compiled. The cache stays as it is."""
-        stored = _stored(cache, layer)
+        stored = self._stored(cache, layer)
         router = self._router(stored)
         place, weights = Place.of(stored.k.tensor), self.weights
         for shape in shapes:
-            if not isinstance(shape, CallShape):
-                raise SpecError("shapes", f"holds {shape!r}; pass what shapes() returns", layer)
+            if not isinstance(shape, CallShape) or not router.can_launch(shape):
+                problem = f"holds {shape!r}; pass what shapes() returns for this layer and cache"
+                raise SpecError("shapes", problem, layer)
             size = (shape.batch, shape.tokens)
             waves = [place.zeros((*size, weights.d_head), "float32") for _ in range(2)]
             inputs = [place.zeros((*size, weights.hidden_size), "bfloat16"), *waves]
@@ -162,7 +167,11 @@ class AttentionLayer:
             problem = f"is a {type(view).__name__}; pass step[i] of an AttentionKV layer"
             raise SpecError("view", problem)
         view.step._unfinished.add(view.layer)  # in case the caller swallows an error from here on
-        weights, k, v = self.weights, view.k_cache, view.v_cache
+        self._check_cache(view.k_cache, view.v_cache, view.layer)
+        _check_context(view.step.priors, view.step.counts, view.window, view.layer)
+
+    def _check_cache(self, k: Any, v: Any, layer: int) -> None:
+        weights = self.weights
         for field, held, needed in (
             ("kv_heads", k.shape[1], weights.num_kv_heads),
             ("head_dim", k.shape[3], weights.d_head),
@@ -170,22 +179,20 @@ class AttentionLayer:
         ):
             if held != needed:
                 problem = f"is {held} in the cache; the layer's weights need {needed}"
-                raise SpecError(field, problem, view.layer)
+                raise SpecError(field, problem, layer)
         if k.dtype != v.dtype:
             problem = f"and v_quant give {k.dtype} and {v.dtype}; the kernels need one dtype"
-            raise SpecError("k_quant", problem, view.layer)
+            raise SpecError("k_quant", problem, layer)
         if dtype_name(k.dtype) not in ("bfloat16", *FP8):
-            raise SpecError(
-                "kv_dtype", f"is {k.dtype}; the kernels need bfloat16 or FP8", view.layer
-            )
-        _check_place("weights", weights.qkv_weight, view, WeightsError)
-        longest = max(map(sum, zip(view.step.priors, view.step.counts, strict=True)))
-        if visible_count(longest - 1, view.window) > MAX_CONTEXT:
-            problem = (
-                f"is {view.window} and a sequence has {longest} tokens; a query can see at most "
-                f"{MAX_CONTEXT}, so shorten one of them"
-            )
-            raise LengthError("window", problem, view.layer)
+            raise SpecError("kv_dtype", f"is {k.dtype}; the kernels need bfloat16 or FP8", layer)
+        _check_place("weights", weights.qkv_weight, k, layer, WeightsError)
+
+    def _stored(self, cache: KVCache, layer: int) -> Stored:
+        if not isinstance(cache, KVCache):
+            raise SpecError("cache", f"is a {type(cache).__name__}; pass a KVCache")
+        stored = cache._storage.appended_layer(layer)
+        self._check_cache(stored.k.tensor, stored.v.tensor, layer)
+        return stored
 
     def _router(self, stored: Stored) -> Router:
         weights, launcher = self.weights, self.launcher
@@ -277,10 +284,14 @@ def _idle_addresses(router: Router, shape: CallShape, place: Place) -> dict[str,
     return {name: place.put(t) for name, t in tensors.items()} | {"sliding_window": window}
 
 
-def _stored(cache: KVCache, layer: int) -> Stored:
-    if not isinstance(cache, KVCache):
-        raise SpecError("cache", f"is a {type(cache).__name__}; pass a KVCache")
-    return cache._storage.appended_layer(layer)
+def _check_context(priors: Sequence[int], counts: Sequence[int], window: int, layer: int) -> None:
+    longest = max(map(add, priors, counts))
+    if visible_count(longest - 1, window) > MAX_CONTEXT:
+        problem = (
+            f"is {window} and a sequence has {longest} tokens; a query can see at most "
+            f"{MAX_CONTEXT}, so shorten one of them"
+        )
+        raise LengthError("window", problem, layer)
 
 
 def _checked_step(step: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:
@@ -292,18 +303,29 @@ def _checked_step(step: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]
     return priors, [whole_number("new tokens", count, 1) for _, count in step]
 
 
+def _check_planned_length(length: int, cache: KVCache, stored: Stored) -> None:
+    limit, advice = max(MAX_POSITIONS, cache._storage.config.max_tokens_per_seq), ""
+    if isinstance(stored.addressing, Strips):  # growing would change the shape of every call
+        limit = stored.addressing.block_size
+        if not stored.spec.is_preallocated:
+            advice = ", the layer's present depth, so give it KVLayerSpec(preallocate=True)"
+    if length > limit:
+        problem = f"holds a sequence of {length} tokens; the limit is {limit}{advice}"
+        raise SpecError("steps", problem)
+
+
 def _check_place(
-    name: str, array: Any, view: LayerView, error: type[SpecError] = SpecError
+    name: str, array: Any, k_cache: Any, layer: int, error: type[SpecError] = SpecError
 ) -> None:
-    here, there = str(Place.of(array)), str(Place.of(view.k_cache))
+    here, there = str(Place.of(array)), str(Place.of(k_cache))
     if here != there:
-        raise error(name, f"is on {here}; move it to the cache's device, {there}", view.layer)
+        raise error(name, f"is on {here}; move it to the cache's device, {there}", layer)
 
 
 def _tokens(name: str, array: Any, width: int, view: LayerView, hidden: Any = None) -> _Tokens:
     """Find each sequence in `array`. A RoPE table is given `hidden`, to share a row as it does."""
     array = require_floats(name, array, view.layer)
-    _check_place(name, array, view)
+    _check_place(name, array, view.k_cache, view.layer)
     counts, shape = view.step.counts, tuple(array.shape)
     batch, total, longest = len(counts), sum(counts), max(counts)
     is_shared = hidden is not None and hidden.ndim == 3 and len(hidden) > 1

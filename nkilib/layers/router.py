@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from nkilib._host.checks import is_integer
 from nkilib._host.window import visible_count
 from nkilib.cache.addressing import Addressing, blocks_for, power_of_two
 from nkilib.cache.step import Piece
@@ -99,6 +100,18 @@ class Router:
         return CallShape(
             "decode" if call.is_decode else "prefill", call.batch, call.tokens, context, 0
         )
+
+    def can_launch(self, shape: CallShape) -> bool:
+        """Whether a user's shape has the form of those that `shape` returns."""
+        if not all(map(is_integer, shape[1:])) or min(shape.batch, shape.tokens) < 1:
+            return False
+        if shape.kernel == "ragged":
+            is_packed = (shape.batch, shape.tokens % TILE, shape.context) == (1, 0, 0)
+            is_listed = shape.work_items in WORK_ITEM_BUCKETS
+            return is_packed and is_listed and supports(self.hidden, self.heads)
+        kernel = "decode" if shape.tokens <= MAX_DECODE_TOKENS else "prefill"
+        has_table = shape.tokens <= shape.context and not shape.context % self.addressing.block_size
+        return shape.kernel == kernel and has_table and not shape.work_items
 
     def geometry(self, shape: CallShape) -> Geometry:
         sizes = (shape.batch, shape.tokens, self.hidden)

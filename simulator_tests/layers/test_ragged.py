@@ -7,7 +7,7 @@ import pytest
 
 from nkilib.bench.layer_step import Append, empty_cache, zero_weights
 from nkilib.bench.steps import FULL, SLIDING, STEPS, random_steps
-from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, PagedParams, SpecError
+from nkilib.cache import KVCache, KVCacheConfig, KVLayerSpec, LengthError, PagedParams, SpecError
 from nkilib.launch import observe, resolve
 from nkilib.layers import AttentionLayer, Buckets, CallShape, costs
 from nkilib.timing import TimingLauncher
@@ -204,3 +204,48 @@ def test_a_step_that_is_no_list_of_pairs_is_refused(step):
     cache, layer = make("trn1")
     with pytest.raises(SpecError, match="tokens"):
         layer.shapes(cache, 0, [step])
+
+
+def test_a_step_past_the_limits_is_refused_before_it_is_planned():
+    cache, layer = make("trn1")
+    with pytest.raises(LengthError, match="at most 131072"):
+        layer.shapes(cache, 0, [[(131_072, 1)]])
+    cache, layer = make("trn1", window=32)
+    for step in ([(0, 10**12)], [(10**20, 1)]):
+        with pytest.raises(SpecError, match="the limit is 1048576"):
+            layer.shapes(cache, 0, [step])
+
+
+@pytest.mark.parametrize("method", ["shapes", "warm_up"])
+def test_a_warm_up_names_a_cache_that_does_not_suit_the_weights(method):
+    cache, _ = make("trn1", weights=random_weights(kv_heads=2))
+    with pytest.raises(SpecError, match="kv_heads is 2 in the cache"):
+        getattr(make("trn1")[1], method)(cache, 0, [])
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        ("decode", 1, 1, 256, 0),
+        CallShape("decode", 1, 1, 0, 0),
+        CallShape("decode", 1, 128, 256, 0),
+        CallShape("decode", 0, 1, 256, 0),
+        CallShape("prefill", 1, 128, 250, 0),
+        CallShape("prefill", 1, 128.0, 256, 0),
+        CallShape("ragged", 1, 100, 0, 8),
+        CallShape("ragged", 1, 128, 0, 1),
+    ],
+)
+def test_a_warm_up_refuses_a_shape_that_no_step_has(shape):
+    cache, layer = make("trn2")
+    with pytest.raises(SpecError, match=r"pass what shapes\(\) returns"):
+        layer.warm_up(cache, 0, [shape])
+
+
+def test_no_shapes_are_listed_for_a_depth_that_the_cache_has_yet_to_reach():
+    cache, layer = make("trn2", paged=None)
+    steps = [[(prior, 1)] for prior in range(100, 30_000, 100)]
+    with pytest.raises(SpecError, match=r"the limit is 128, .*preallocate=True"):
+        layer.shapes(cache, 0, steps)
+    cache = KVCache.make(KVCacheConfig(1, D, 1, 32_768), [KVLayerSpec(preallocate=True)])
+    assert layer.shapes(cache, 0, steps) == [CallShape("decode", 1, 1, 32_768, 0)]
