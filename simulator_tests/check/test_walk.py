@@ -136,6 +136,6 @@ def test_the_version_comes_from_the_flag_or_else_the_environment(project, capsys
 @pytest.mark.parametrize("nki", ["0.5", "0.6", "0.7"])
 def test_our_kernels_are_clean(nki):
     report = check(nki=nki)
-    assert "swa_fused_cte" in report.kernels
+    assert {"swa_fused_cte", "ragged_attention_block"} <= set(report.kernels)
     assert report.function_count > len(report.kernels)
     assert [str(finding) for finding in report.findings] == []
