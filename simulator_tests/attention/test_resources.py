@@ -7,7 +7,7 @@ import pytest
 
 from hw_tests.cases.support import verify_cte, verify_tkg
 from nkilib.experimental.attention import swa_fused_cte, swa_fused_tkg
-from nkilib.kernels.decode import stacks
+from nkilib.kernels.decode import query_tiles, stacks
 from nkilib.kernels.prefill import layer, plan
 from nkilib.kernels.prefill.pipeline import run_pass
 from nkilib.launch import resolve
@@ -75,19 +75,23 @@ def test_sliding_decode_reads_only_its_window(launcher, window):
 
 @both_chips
 @pytest.mark.parametrize(
-    ("kernel", "tokens", "shorter"),
-    [(swa_fused_tkg, 1, 65_536), (swa_fused_cte, 128, 32_768)],
-    ids=["decode", "prefill"],
+    ("kernel", "shape", "shorter"),
+    [
+        (swa_fused_tkg, replace(THIN, tokens=1, batch=2, block_size=16), 65_536),
+        (swa_fused_tkg, replace(THIN, tokens=5, q_heads=8), 65_536),
+        (swa_fused_cte, THIN, 32_768),
+    ],
+    ids=["decode-key-major", "decode-query-major", "prefill"],
 )
-def test_sbuf_does_not_grow_with_the_context(target, kernel, tokens, shorter):
-    """Both contexts fill the pipeline of key chunks, also when two cores take half each."""
+def test_sbuf_does_not_grow_with_the_context(target, kernel, shape, shorter):
+    """Both contexts fill the pipeline of key chunks and a look-up, on each of two cores too."""
 
     def peak_bytes(context):
-        workload = replace(THIN, window=0, tokens=tokens, prior=context - tokens)
+        workload = replace(shape, window=0, prior=context - shape.tokens)
         trace = trace_of(resolve("simulator", target=target), kernel, workload)
         return max(peak_usage(live_ranges(core), "sbuf").amount for core in trace.cores)
 
-    assert peak_bytes(2 * shorter) <= peak_bytes(shorter) * 1.01
+    assert peak_bytes(2 * shorter) <= peak_bytes(shorter) * 1.01 + 256  # one look-up more
 
 
 @pytest.mark.parametrize(("window", "tiles"), [(128, 15), (384, 26), (0, 36)])
@@ -181,3 +185,17 @@ def test_decode_keeps_only_so_many_look_ups_for_the_next_head_group(monkeypatch)
     peaks = [profile_of(launcher, swa_fused_tkg, each).sbuf_peak_bytes for each in (short, long)]
     assert peaks[1] <= peaks[0]
     verify_tkg(launcher, replace(workload, prior=(10_239, 9000)))
+
+
+def test_a_stack_of_many_sequences_looks_each_chunk_up_once(monkeypatch):
+    looked_up = []
+
+    def look_up_runs(tiles, first, stop):
+        looked_up.extend(range(first, stop))
+        return query_tiles.look_up_runs(tiles, first, stop)
+
+    monkeypatch.setattr(stacks, "CHUNKS_PER_LOOKUP", 2)  # so each sequence has its own
+    monkeypatch.setattr(stacks, "look_up_runs", look_up_runs)
+    workload = replace(THIN, batch=12, tokens=1, prior=4095, window=0, block_size=16)
+    trace_of(resolve("simulator", target="trn1"), swa_fused_tkg, workload)
+    assert sorted(looked_up) == list(range(24))

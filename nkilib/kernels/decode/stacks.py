@@ -123,10 +123,12 @@ def find_runs(item: LongItem) -> None:
     chunk = (item.sequence - tiles.first) * tiles.plan.chunks + item.chunk.index
     column = chunk % CHUNKS_PER_LOOKUP
     first = chunk - column
+    # Not within a stack, whose sequences take turns and may each have a look-up of their own.
+    begins_stack = item.rows[0] == 0 and item.chunk.index == tiles.plan.own_chunks[0]
+    if begins_stack and len(context.mappings) > _LOOKUPS_KEPT:
+        context.mappings = {}
     name = f"{first}"
     if context.mappings.get(name) == None:
-        if len(context.mappings) == _LOOKUPS_KEPT:
-            context.mappings = {}
         stop = min(first + CHUNKS_PER_LOOKUP, tiles.count * tiles.plan.chunks)
         found, priors = look_up_runs(tiles, first, stop)
         context.mappings[name] = map_runs(tiles.shape, tiles.cache, tiles.plan.run, found, priors)
