@@ -120,6 +120,7 @@ REFUSALS = [  # the argument, a bad value or how to make one, and what else the 
     ("sink", retyped(np.int32), ["int32", "float32"]),
     ("prior_tokens", resized(0, 7), ["7"]),
     ("prior_tokens", retyped(np.float32), ["float32", "int32"]),
+    ("scale", 1e-30, ["1e-30", "1e-12"]),
     ("k_scale", None, []),
     ("v_scale", None, []),
     ("k_scale", resized(0, 7), ["7", "128"]),

@@ -9,6 +9,7 @@ BLOCK_SIZES_IN_WORDS = "16, 32, 64 or a multiple of 128"
 
 SOFTMAXES = ("exact", "bounded")
 BOUNDED_MARGIN = 80.0  # by which a logit may pass the bounded softmax's estimate
+MIN_SCALE = 1e-12  # far below it, the scale would cancel the penalty that masks a score
 MAX_CONTEXT = 131072  # keys that one query may see
 MAX_POSITIONS = 1048576  # per row of the block table: index arithmetic stays exact in fp32
 MAX_CACHE_ROWS = 16777216  # blocks x KV heads x block size, likewise

@@ -9,7 +9,7 @@ import nki.language as nl
 
 from nkilib.kernels.spec.checks import expect
 from nkilib.kernels.spec.geometry import Geometry, geometry
-from nkilib.kernels.spec.support import MAX_CONTEXT, SOFTMAXES
+from nkilib.kernels.spec.support import MAX_CONTEXT, MIN_SCALE, SOFTMAXES
 from nkilib.kernels.tile.types import Tensor
 
 
@@ -38,7 +38,9 @@ def check_variant(
     """Check the options of attention itself. The other arguments are those of `geometry`."""
     window = variant.sliding_window
     assert window >= 0, f"sliding_window is {window}; it must be positive, or 0 for full attention"
-    assert variant.scale > 0.0, f"scale is {variant.scale}; it must be positive"
+    assert variant.scale >= MIN_SCALE, (
+        f"scale is {variant.scale}; it must be positive, and at least {MIN_SCALE}"
+    )
     assert variant.softmax in SOFTMAXES, (
         f"softmax is {variant.softmax}; it must be exact or bounded"
     )
