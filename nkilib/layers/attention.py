@@ -19,7 +19,13 @@ from nkilib.cache.addressing import Strips
 from nkilib.cache.errors import WeightsError, require_floats, whole_number
 from nkilib.cache.storage import Stored
 from nkilib.kernels.ragged.kernel import ragged_attention_block
-from nkilib.kernels.spec.support import MAX_CONTEXT, MAX_DECODE_TOKENS, MAX_POSITIONS, SOFTMAXES
+from nkilib.kernels.spec.support import (
+    MAX_CONTEXT,
+    MAX_DECODE_TOKENS,
+    MAX_POSITIONS,
+    MIN_SCALE,
+    SOFTMAXES,
+)
 from nkilib.launch import Launcher, resolve
 from nkilib.layers.buckets import Buckets, Call
 from nkilib.layers.refusals import user_error
@@ -82,8 +88,10 @@ class AttentionLayer:
         if not isinstance(weights, AttentionWeights):
             raise WeightsError("weights", f"is a {type(weights).__name__}; pass AttentionWeights")
         number = weights.d_head**-0.5 if scale is None else real_number(scale)
-        if number is None or not 0 < number < math.inf:
-            raise SpecError("scale", f"is {scale!r}; it must be a positive number, or None")
+        if number is None or not MIN_SCALE <= number < math.inf:
+            raise SpecError(
+                "scale", f"is {scale!r}; it must be a positive number from {MIN_SCALE} up, or None"
+            )
         if not isinstance(buckets, Buckets | None):
             raise SpecError("buckets", f"is {buckets!r}; pass Buckets(...)")
         if not isinstance(softmax, str) or softmax not in SOFTMAXES:
