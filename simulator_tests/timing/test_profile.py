@@ -147,10 +147,10 @@ def test_a_kernel_file_may_have_a_latin_1_name(nkilib_profile, tmp_path):
 
 
 def test_a_decode_step_is_profiled_on_the_decode_kernel(nkilib_profile):
-    shape = ["--tokens", "8", "--batch", "20", "--hidden", "128", "--timing-only"]
+    shape = ["--tokens", "8", "--batch", "40", "--hidden", "128", "--timing-only"]
     status, out, _ = nkilib_profile(*shape)
     assert (
-        status == 0 and out.startswith("swa_fused_tkg\n") and "first call, of 16 sequences" in out
+        status == 0 and out.startswith("swa_fused_tkg\n") and "first call, of 32 sequences" in out
     )
 
 
